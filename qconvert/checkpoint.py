@@ -1,0 +1,29 @@
+"""A model as the rest of the package sees it: a config, a dict of lazy tensors, and where its other files are."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from qconvert.formats.stored import InputFile
+from qconvert.tensor import Tensor
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """Steps such as merging return a changed copy (`dataclasses.replace`)."""
+
+    label: str  # the folder or hub id, as the user gave it
+    folder: Path
+    config: dict[str, Any]  # config.json, as plain JSON
+    tensors: dict[str, Tensor]  # by their names on disk, unpacked, without companions
+    metadata: dict[str, str] = field(default_factory=dict)  # of the safetensors headers
+    files: tuple[InputFile, ...] = ()  # every weight file that the tensors read from
+    adapter_folders: tuple[Path, ...] = ()  # of the adapters merged in, in order
+    adapter_labels: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()  # lines for the closing summary
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's config: a multimodal model nests it."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config

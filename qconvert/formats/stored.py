@@ -1,0 +1,102 @@
+"""Tensors that lie plainly in a file, read by position: mapped pages would count as our memory."""
+
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.dtypes import NUMPY_TYPES, Bytes, Floats, byte_size
+from qconvert.errors import Refusal, refusal
+from qconvert.memory import scratch
+from qconvert.tensor import Tensor
+
+
+class InputFile:
+    """A file that is open for reading from any thread, until nothing refers to it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        try:
+            self._file = path.open("rb", buffering=0)
+        except OSError as error:
+            raise self._unreadable(error) from error
+        weakref.finalize(self, self._file.close)
+        self._lock = threading.Lock()
+        status = os.fstat(self._file.fileno())
+        self.size, self._modified = status.st_size, status.st_mtime_ns
+
+    def read_into(self, offset: int, out: Bytes) -> None:
+        rest = out.data
+        while rest:
+            try:
+                count = self._read_some(offset, rest)
+            except OSError as error:
+                raise self._unreadable(error) from error
+            if not count:
+                raise self._changed()
+            offset, rest = offset + count, rest[count:]
+
+    def read(self, offset: int, size: int) -> bytes:
+        out = np.empty(size, np.uint8)
+        self.read_into(offset, out)
+        return out.tobytes()
+
+    def check_unchanged(self) -> None:
+        status = os.fstat(self._file.fileno())
+        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+            raise self._changed()
+
+    def _read_some(self, offset: int, out: memoryview) -> int:
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [out], offset)
+        with self._lock:  # Windows has no positional read
+            self._file.seek(offset)
+            return self._file.readinto(out) or 0
+
+    def _unreadable(self, error: OSError) -> Refusal:
+        message = f"cannot read `{self.path}`: {error.strerror}"
+        return refusal("read-failed", message, "check the file and its drive, then run again")
+
+    def _changed(self) -> Refusal:
+        message = f"`{self.path}` changed while it was being read"
+        return refusal("input-changed", message, "wait for the training or download to finish, then run again")
+
+
+class Stored(Tensor):
+    """A row-major tensor at `offset` in a file."""
+
+    def __init__(self, file: InputFile, offset: int, shape: Sequence[int], dtype: str) -> None:
+        super().__init__(shape, dtype)
+        self.file, self.offset = file, offset
+        self.nbytes = byte_size(dtype, shape)
+        self.row_bytes = byte_size(dtype, (self.width,))
+
+    def copy_into(self, start: int, out: Bytes) -> bool:
+        self.file.read_into(self.offset + start * self.row_bytes, out)
+        return True
+
+    def byte_range(self, begin: int, end: int, purpose: str) -> Bytes:
+        """The tensor's bytes begin..end, in this thread's scratch buffer for `purpose`."""
+        if not 0 <= begin <= end <= self.nbytes:
+            raise IndexError(f"bytes {begin}..{end} of {self.nbytes}")
+        out = scratch(purpose, (end - begin,))
+        self.file.read_into(self.offset + begin, out)
+        return out
+
+    def load(self) -> NDArray[Any]:
+        """The whole tensor in its own type. For small tensors."""
+        out = np.empty(self.nbytes, np.uint8)
+        self.copy_into(0, out)
+        return out.view(NUMPY_TYPES[self.dtype]).reshape(self.shape)
+
+    def read_into(self, start: int, out: Floats) -> None:
+        if self.dtype == "F32":
+            self.copy_into(start, out.reshape(-1).view(np.uint8))
+            return
+        data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "stored")
+        out.reshape(-1)[:] = data.view(NUMPY_TYPES[self.dtype])

@@ -1,0 +1,1 @@
+"""Keeping an adapter's update whole through quantization, and measuring how much arrived."""

@@ -1,0 +1,46 @@
+"""Low-rank updates, and tensors with an update added."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from qconvert.dtypes import Floats
+from qconvert.memory import recent
+from qconvert.tensor import Parts, Tensor, pieces
+
+
+class LowRank(Tensor):
+    """`left @ right` for a matrix, or for each matrix of a stack.
+
+    `left(i)` is [rows, rank] and `right(i)` is [rank, width], for matrix i, with any scale folded in.
+    They are called when rows are first read, and their results are held only for a while.
+    """
+
+    def __init__(
+        self, shape: Sequence[int], rank: int, left: Callable[[int], Floats], right: Callable[[int], Floats]
+    ) -> None:
+        super().__init__(shape, "F32")
+        self.rank = rank
+        self._left, self._right = left, right
+
+    def left(self, index: int = 0) -> Floats:
+        return recent((self, "left", index), lambda: np.ascontiguousarray(self._left(index), np.float32))
+
+    def right(self, index: int = 0) -> Floats:
+        return recent((self, "right", index), lambda: np.ascontiguousarray(self._right(index), np.float32))
+
+    def read_into(self, start: int, out: Floats) -> None:
+        for index, first, part in pieces(start, len(out), self.matrix_rows):
+            np.matmul(self.left(index)[first : first + part.stop - part.start], self.right(index), out=out[part])
+
+
+class Merged(Tensor):
+    """`base + update`, summed in float32. `update` is any tensor of the same shape, and a `LowRank` is fastest."""
+
+    def __init__(self, base: Tensor, update: Tensor) -> None:
+        super().__init__(base.shape, base.dtype)
+        self.parts: Parts = Parts(base, update)
+
+    def read_into(self, start: int, out: Floats) -> None:
+        self.parts.base.read_into(start, out)
+        out += self.parts.update.read(start, start + len(out))

@@ -1,0 +1,83 @@
+"""The lazy tensor: a shape, a dtype, and rows on request."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from qconvert.dtypes import Bytes, Floats
+
+TILE_WEIGHTS = 1 << 20
+PANEL_ROWS = 16  # the encoders take this many rows at once, one in each vector lane
+
+
+class Tensor(ABC):
+    """Values that are computed only when read. Reading is safe from any number of threads.
+
+    The values form `rows` rows of `width`: the last axis is the row, and all the others count rows.
+    """
+
+    shape: tuple[int, ...]
+    dtype: str  # the type of the values; for a packed tensor, the type that they unpack to
+    packing: str | None = None  # how they are stored if not plainly, such as `nf4`
+    parts: "Parts | None" = None  # set where an adapter changed them
+
+    def __init__(self, shape: Sequence[int], dtype: str) -> None:
+        self.shape = tuple(shape)
+        self.dtype = dtype
+        self.size = math.prod(self.shape)
+        self.width = self.shape[-1] if self.shape else 1
+        self.rows = math.prod(self.shape[:-1])
+        # The rows of one matrix: all of them, or one expert's in a stack.
+        self.matrix_rows = self.shape[-2] if len(self.shape) > 1 else 1
+
+    @abstractmethod
+    def read_into(self, start: int, out: Floats) -> None:
+        """Fill `out`, a contiguous [count, width] array, with the rows from `start` on."""
+
+    def copy_into(self, start: int, out: Bytes) -> bool:
+        """Fill `out` with the bytes that store the rows from `start` on as `dtype`, if there are such bytes."""
+        return False
+
+    def read(self, start: int = 0, stop: int | None = None) -> Floats:
+        out = np.empty(((self.rows if stop is None else stop) - start, self.width), np.float32)
+        self.read_into(start, out)
+        return out
+
+    def array(self) -> Floats:
+        """Every value, in the tensor's shape. For small tensors."""
+        return self.read().reshape(self.shape)
+
+    def tiles(self, weights: int = TILE_WEIGHTS) -> Iterator[tuple[int, int]]:
+        """Row ranges of at most about `weights` values. They stay inside one matrix of a stack of large ones."""
+        if not self.size:
+            return
+        span = self.matrix_rows if self.matrix_rows * self.width >= weights // 16 else self.rows
+        count = math.ceil(span * self.width / weights)
+        step = math.ceil(span / count / PANEL_ROWS) * PANEL_ROWS
+        for first in range(0, self.rows, span):
+            for start in range(first, first + span, step):
+                yield start, min(start + step, first + span)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.packing or self.dtype} {list(self.shape)}>"
+
+
+@dataclass(frozen=True)
+class Parts:
+    """A merged tensor taken apart: its values are `base + update`. Views carry both through reorders."""
+
+    base: Tensor
+    update: Tensor
+
+
+def pieces(start: int, count: int, span: int) -> Iterator[tuple[int, int, slice]]:
+    """Cut `count` rows from `start` at the multiples of `span`: (which span, first row in it, slice of the output)."""
+    done = 0
+    while done < count:
+        index, first = divmod(start + done, span)
+        length = min(span - first, count - done)
+        yield index, first, slice(done, done + length)
+        done += length
