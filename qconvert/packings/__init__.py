@@ -1,0 +1,78 @@
+"""Quantized checkpoints. Each packing is one decoder, which knows its tensors by their companions."""
+
+import re
+from collections.abc import Callable, Iterator
+from typing import Any, TypeAlias
+
+from qconvert.errors import Problem, Refusal, fold_names
+from qconvert.formats.stored import Stored
+from qconvert.packings import bitsandbytes
+from qconvert.packings.settings import quantization_settings
+from qconvert.tensor import Tensor
+
+# Removes the tensors that it claims from the dict, companions included, and returns them unpacked.
+Decoder: TypeAlias = Callable[[dict[str, Stored], dict[str, Any]], dict[str, Tensor]]
+
+# By the `quant_method` that a config calls them.
+DECODERS: dict[str, Decoder] = {
+    "bitsandbytes": bitsandbytes.unpack,
+}
+
+_COMPANION = re.compile(
+    r"[._](absmax|quant_map|bitsandbytes__[a-z0-9]+|SCB|weight_format|qweight|qzeros|g_idx|W_q|scale_inv"
+    r"|weight_(packed|scale|scale_2|global_scale|zero_point|shape)|proj_blocks|proj_scales)$"
+)
+_OTHER_RELEASE = "use a 16-bit release of this model, or one packed by " + ", ".join(DECODERS)
+
+
+def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> tuple[dict[str, Tensor], list[Problem]]:
+    """Every tensor by name, unpacked and without companions, and what is wrong with those that cannot be."""
+    rest = dict(stored)
+    tensors: dict[str, Tensor] = {}
+    try:
+        check_method(config)
+        for decode in DECODERS.values():
+            tensors |= decode(rest, config)
+    except Refusal as refused:
+        return {**rest, **tensors}, list(refused.problems)
+    problems = list(_unclaimed(rest, config))
+    if twice := [name for name in tensors if name in rest]:
+        message = f"{fold_names(twice)} is stored both packed and plain"
+        problems.append(Problem("tensor-repeated", message, "two saves are mixed: save into an empty folder"))
+    return dict(sorted({**rest, **tensors}.items())), problems
+
+
+def check_method(config: dict[str, Any]) -> None:
+    """Refuse a packing that has no decoder. Some hold floats that are not the weights, so the types cannot tell."""
+    method = str(quantization_settings(config).get("quant_method") or "").lower()
+    if method and method not in DECODERS:
+        message = f"the model is quantized with `{method}`, which qconvert cannot decode"
+        raise Refusal(Problem("unknown-packing", message, _OTHER_RELEASE))
+
+
+def _unclaimed(rest: dict[str, Stored], config: dict[str, Any]) -> Iterator[Problem]:
+    """What is packed and yet no decoder's. Casting it would give a model that loads and talks nonsense."""
+    float_storage = quantization_settings(config).get("bnb_4bit_quant_storage", "uint8") != "uint8"
+    flattened, unscaled, integers, companions = [], [], [], []
+    for name, tensor in rest.items():
+        is_column = len(tensor.shape) == 2 and tensor.width == 1
+        if _COMPANION.search(name):
+            companions.append(name)
+        elif is_column and (tensor.dtype == "U8" or (float_storage and name.endswith("_proj.weight"))):
+            flattened.append(name)
+        elif tensor.dtype.startswith("F8"):
+            unscaled.append(name)
+        elif tensor.dtype[0] in "IU" and name.endswith(("weight", "_proj")):
+            integers.append(name)
+    again = "the values cannot be recovered from this folder: merge again from the base and the adapter"
+    if flattened:
+        message = f"4-bit weights have lost their `absmax` and `quant_state` companions: {fold_names(flattened)}"
+        yield Problem("companions-missing", message, again, symptom="unknown data type: U8")
+    if unscaled:
+        yield Problem("companions-missing", f"FP8 weights have no scales: {fold_names(unscaled)}", again)
+    if integers:
+        message = f"weights are integers in a packing that qconvert does not know: {fold_names(integers)}"
+        yield Problem("unknown-packing", message, _OTHER_RELEASE)
+    if companions and not (flattened or unscaled or integers):
+        message = f"quantization data belongs to no weight that qconvert can decode: {fold_names(companions)}"
+        yield Problem("leftover-companions", message, again, symptom=f"Can not map tensor '{companions[0]}'")
