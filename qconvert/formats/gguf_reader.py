@@ -1,0 +1,273 @@
+"""Reading a GGUF's header, with its values and tensors decoded only when asked for.
+
+The `gguf` package's reader needs 20 s and 1.4 GB for Gemma's vocabulary, maps the whole file, and trusts its counts.
+This one refuses what llama.cpp's loader refuses.
+"""
+
+import math
+import re
+import struct
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from qconvert.dtypes import NUMPY_TYPES, Floats, block_layout
+from qconvert.errors import Refusal, refusal, show_shape
+from qconvert.formats.gguf_values import (
+    ARRAY,
+    DEFAULT_ALIGNMENT,
+    LENGTH,
+    MAGIC,
+    MAX_DIMENSIONS,
+    MAX_NAME_BYTES,
+    NUMBER_TYPES,
+    STRING,
+    TENSOR_TYPES,
+    UINT32,
+    Encoded,
+)
+from qconvert.formats.gguf_writer import part_name
+from qconvert.formats.stored import InputFile, Stored
+
+# Gemma 4, the largest in use, has a 16 MB header with 515,000 merges. No model has 3,000 tensors or 100 keys.
+MAX_HEADER_BYTES = 128 << 20
+MAX_KEYS = 1 << 14
+MAX_KEY_BYTES = 0xFFFF
+MAX_TENSORS = 1 << 17
+MAX_ARRAY_LENGTH = 1 << 22
+MAX_DIMENSION = 1 << 31
+MAX_ALIGNMENT = 1 << 20
+
+_TYPE_NAMES = {code: name for name, code in TENSOR_TYPES.items()}
+_PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
+_GET_AGAIN = "download or convert it again"
+
+
+class GgufTensor(Stored):
+    """`dtype` is its ggml type, and `shape` is in numpy's order, row length last. Reading decodes the blocks."""
+
+    def read_into(self, start: int, out: Floats) -> None:
+        if self.dtype in NUMPY_TYPES:
+            return super().read_into(start, out)
+        import gguf
+
+        data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "gguf")
+        try:
+            out.reshape(-1)[:] = gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype])
+        except NotImplementedError as error:
+            message = f"`{self.file.path}` has a tensor of type {self.dtype}, which cannot be decoded"
+            raise refusal("gguf-type", message, "convert the model again, to another type") from error
+
+
+class Metadata(Mapping[str, Any]):
+    """Plain Python values, each decoded when first asked for.
+
+    `encoded` gives a value's type and length without decoding it, and the writer copies it exactly.
+    """
+
+    def __init__(self, encoded: dict[str, Encoded]) -> None:
+        self.encoded = encoded
+        self._decoded: dict[str, Any] = {}
+
+    def __getitem__(self, key: str) -> Any:
+        if key not in self._decoded:
+            self._decoded[key] = self.encoded[key].decode()
+        return self._decoded[key]
+
+    def __contains__(self, key: object) -> bool:
+        return key in self.encoded
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.encoded)
+
+    def __len__(self) -> int:
+        return len(self.encoded)
+
+
+@dataclass(frozen=True)
+class Gguf:
+    metadata: Metadata
+    tensors: dict[str, GgufTensor]  # in the order of the files
+    files: tuple[InputFile, ...]  # several if the model is split
+
+
+def is_gguf(path: Path) -> bool:
+    """By its first bytes: Ollama's blobs have no suffix."""
+    return path.is_file() and (file := InputFile(path)).size >= len(MAGIC) and file.read(0, len(MAGIC)) == MAGIC
+
+
+def read_gguf(path: Path) -> Gguf:
+    """The whole model, given its one file or any of its parts."""
+    given = _read_file(path)
+    index, count, _ = _split_keys(given)
+    if count <= 1:
+        return given
+    match = _PART_NAME.fullmatch(path.name)
+    if not match or (int(match[2]), int(match[3])) != (index + 1, count) or index >= count:
+        message = f"`{path}` is part {index + 1} of {count}, and its name does not say so"
+        raise refusal("gguf-split", message, f"llama.cpp finds parts by name: `{part_name('NAME', index, count)}`")
+    parts: list[Gguf] = []
+    tensors: dict[str, GgufTensor] = {}
+    for number in range(count):
+        other = path.with_name(part_name(match[1], number, count))
+        if not other.is_file():
+            message = f"`{other}`, part {number + 1} of {count}, is missing"
+            raise refusal("gguf-split", message, "put all the parts in one folder")
+        parts.append(part := given if number == index else _read_file(other))
+        if _split_keys(part)[:2] != (number, count) or not tensors.keys().isdisjoint(part.tensors):
+            raise refusal("gguf-split", f"`{other}` does not belong with the other parts", _GET_AGAIN)
+        tensors |= part.tensors
+        _check_limit(path, "tensors", len(tensors), MAX_TENSORS)
+    if (total := _split_keys(parts[0])[2]) != len(tensors):
+        message = f"the parts of `{path}` do not add up to one model"
+        raise refusal("gguf-split", message, _GET_AGAIN, expected=f"{total} tensors", found=str(len(tensors)))
+    return Gguf(parts[0].metadata, tensors, tuple(part.files[0] for part in parts))
+
+
+def _split_keys(part: Gguf) -> tuple[int, ...]:
+    numbers = tuple(part.metadata.get(f"split.{key}", 0) for key in ("no", "count", "tensors.count"))
+    if not all(type(number) is int and number >= 0 for number in numbers):
+        raise _damaged(part.files[0].path, "its `split` keys are not counts")
+    return numbers
+
+
+def _read_file(path: Path) -> Gguf:
+    file = InputFile(path)
+    header = _Header(file)
+    if file.size < len(MAGIC) or header.take(len(MAGIC)) != MAGIC:
+        hint = "if it came from a download or a git clone, check that it is the file itself and not a link to it"
+        raise refusal("not-gguf", f"`{path}` is not a GGUF file", hint)
+    version, tensor_count, key_count = header.unpack("<IQQ")
+    if version not in (2, 3):
+        found = "a big-endian file" if version in (2 << 24, 3 << 24) else str(version)
+        message = f"`{path}` is in a GGUF version that cannot be read"
+        raise refusal("gguf-version", message, _GET_AGAIN, expected="2 or 3", found=found)
+    _check_limit(path, "tensors", tensor_count, MAX_TENSORS)
+    _check_limit(path, "metadata keys", key_count, MAX_KEYS)
+
+    encoded: dict[str, Encoded] = {}
+    for _ in range(key_count):
+        key = header.name("bytes in a key", MAX_KEY_BYTES)
+        if not key or key in encoded:
+            raise _damaged(path, f"the key `{key}` comes twice" if key else "a key is empty")
+        encoded[key] = header.value(key)
+    alignment = _alignment(path, encoded.get("general.alignment"))
+
+    records = [header.tensor_record() for _ in range(tensor_count)]
+    start = expected = header.position + -header.position % alignment
+    tensors: dict[str, GgufTensor] = {}
+    for name, shape, dtype, offset in records:
+        if name in tensors:
+            raise _damaged(path, f"the tensor `{name}` comes twice")
+        if start + offset != expected:
+            raise _damaged(path, f"`{name}` starts at {offset}, but the tensors before it end at {expected - start}")
+        tensors[name] = tensor = GgufTensor(file, expected, shape, dtype)
+        expected += tensor.nbytes + -tensor.nbytes % alignment
+    if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > file.size:
+        raise _truncated(file, f"{end:,} bytes")
+    return Gguf(Metadata(encoded), tensors, (file,))
+
+
+def _alignment(path: Path, value: Encoded | None) -> int:
+    if value is None:
+        return DEFAULT_ALIGNMENT
+    alignment: int = value.decode() if (value.type, value.count) == (UINT32, None) else 0
+    if alignment.bit_count() != 1:
+        raise _damaged(path, "`general.alignment` is not a power of two in a uint32")
+    _check_limit(path, "bytes of alignment", alignment, MAX_ALIGNMENT)
+    return alignment
+
+
+class _Header:
+    """A cursor over the start of a file. Nothing says how long a header is, so more is read as it is needed."""
+
+    def __init__(self, file: InputFile) -> None:
+        self._file, self._path = file, file.path
+        self._data = bytearray()
+        self.position = 0
+
+    def take(self, size: int) -> bytes:
+        begin = self.position
+        self.position += size
+        return self._since(begin)
+
+    def unpack(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack(layout, self.take(struct.calcsize(layout)))
+
+    def name(self, what: str, limit: int) -> str:
+        (length,) = self.unpack("<Q")
+        _check_limit(self._path, what, length, limit)
+        try:
+            return self.take(length).decode()
+        except UnicodeDecodeError as error:
+            raise _damaged(self._path, f"the name at byte {self.position - length} is not UTF-8") from error
+
+    def value(self, key: str) -> Encoded:
+        (code,), count = self.unpack("<I"), None
+        if code == ARRAY:
+            code, count = self.unpack("<IQ")
+            _check_limit(self._path, f"elements in `{key}`", count, MAX_ARRAY_LENGTH)
+        items = 1 if count is None else count
+        if code == STRING:
+            return Encoded(code, count, self._strings(items))
+        if code not in NUMBER_TYPES:
+            what = "nests arrays" if code == ARRAY else f"has the unknown type {code}"
+            raise _damaged(self._path, f"`{key}` {what}")
+        return Encoded(code, count, self.take(items * NUMBER_TYPES[code].itemsize))
+
+    def tensor_record(self) -> tuple[str, tuple[int, ...], str, int]:
+        name = self.name("bytes in a tensor's name", MAX_NAME_BYTES)
+        (rank,) = self.unpack("<I")
+        _check_limit(self._path, f"dimensions in `{name}`", rank, MAX_DIMENSIONS)
+        *sizes, code, offset = self.unpack(f"<{rank}QIQ")
+        shape = tuple(reversed(sizes))
+        _check_limit(self._path, f"values along one axis of `{name}`", max(shape, default=0), MAX_DIMENSION)
+        if code not in _TYPE_NAMES:
+            message = f"`{name}` in `{self._path}` has the unknown tensor type {code}"
+            raise refusal("gguf-type", message, "the file is damaged, or its type is newer than this qconvert")
+        dtype = _TYPE_NAMES[code]
+        if math.prod(shape[-1:]) % block_layout(dtype)[0]:
+            raise _damaged(self._path, f"the rows of `{name}` ({show_shape(shape)}) are not whole {dtype} blocks")
+        return name, shape, dtype, offset
+
+    def _strings(self, count: int) -> bytes:
+        """Step over `count` strings without decoding them."""
+        begin = position = self.position
+        data, unpack, last = self._data, LENGTH.unpack_from, len(self._data) - 8
+        for _ in range(count):
+            if position > last:
+                self._load(position + 8)
+                last = len(data) - 8
+            position += 8 + unpack(data, position)[0]
+        self.position = position
+        return self._since(begin)
+
+    def _since(self, begin: int) -> bytes:
+        if self.position > len(self._data):
+            self._load(self.position)
+        return bytes(memoryview(self._data)[begin : self.position])
+
+    def _load(self, end: int) -> None:
+        if end > self._file.size:
+            raise _truncated(self._file, f"at least {end:,} bytes of header")
+        _check_limit(self._path, "bytes of header", end, MAX_HEADER_BYTES)
+        have = len(self._data)
+        ahead = min(2 * have + (64 << 10), self._file.size, MAX_HEADER_BYTES)
+        self._data += self._file.read(have, max(end, ahead) - have)
+
+
+def _check_limit(path: Path, what: str, number: int, limit: int) -> None:
+    if number > limit:
+        hint = f"the file is probably damaged: {_GET_AGAIN}"
+        raise refusal(
+            "limit", f"`{path}` has too many {what}", hint, expected=f"at most {limit:,}", found=f"{number:,}"
+        )
+
+
+def _damaged(path: Path, fault: str) -> Refusal:
+    return refusal("gguf-structure", f"`{path}` is damaged: {fault}", _GET_AGAIN)
+
+
+def _truncated(file: InputFile, expected: str) -> Refusal:
+    return refusal("truncated", f"`{file.path}` is cut short", _GET_AGAIN, expected=expected, found=f"{file.size:,}")

@@ -1,0 +1,110 @@
+"""GGUF headers, for one file or for a model in several parts.
+
+Layout: magic, version, tensor count, key count; the keys and values; each tensor's name, dimensions (row length
+first), type and offset; zeros up to the alignment; then the tensors, each padded to the alignment.
+"""
+
+import struct
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from qconvert.errors import refusal, show_shape
+from qconvert.formats.gguf_values import (
+    ARRAY,
+    DEFAULT_ALIGNMENT,
+    MAGIC,
+    MAX_DIMENSIONS,
+    MAX_NAME_BYTES,
+    TENSOR_TYPES,
+    encode,
+    pack_strings,
+)
+from qconvert.plan import Entry, WeightFile
+
+_VERSION = 3
+_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+_MAX_PARTS = 0xFFFF  # `split.count` is a uint16
+
+
+def weight_file(name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "") -> WeightFile:
+    """One whole GGUF. `gguf_values.encode` says how the metadata's values are typed."""
+    return weight_files(name, entries, metadata, variant)[0]
+
+
+def weight_files(
+    name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "", max_size: int | None = None
+) -> list[WeightFile]:
+    """A GGUF in parts of at most `max_size` bytes, named as llama.cpp looks for them; just `name` if one will do.
+
+    A tensor is never cut, so one that is too large has a part to itself.
+    """
+    encoded = {key: encode(key, value) for key, value in metadata.items() if key not in _SPLIT_KEYS}
+    alignment = encoded["general.alignment"].decode() if "general.alignment" in encoded else DEFAULT_ALIGNMENT
+    padded = [replace(entry, padding=-entry.nbytes % alignment) for entry in entries]
+    whole = WeightFile(name, _header(encoded, padded, alignment), padded, variant)
+    if max_size is None or whole.nbytes <= max_size:
+        return [whole]
+
+    # Each part is a GGUF of its own. The first holds the model's metadata.
+    others = {key: value for key, value in encoded.items() if key == "general.alignment"}
+
+    def header(index: int, count: int, group: list[Entry]) -> bytes:
+        split = dict(zip(_SPLIT_KEYS, (np.uint16(index), np.uint16(count), np.int32(len(padded))), strict=True))
+        return _header({**(others if index else encoded), **split}, group, alignment)
+
+    groups: list[list[Entry]] = [[]]
+    size, later_header = len(header(0, 1, [])) + alignment, len(header(1, 1, [])) + alignment
+    for entry in padded:
+        cost = len(_tensor_record(entry, 0)) + entry.nbytes + entry.padding
+        if groups[-1] and size + cost > max_size:
+            groups.append([])
+            size = later_header
+        groups[-1].append(entry)
+        size += cost
+    if (count := len(groups)) == 1:
+        return [whole]
+    if count > _MAX_PARTS:
+        message = f"the model would have {count} parts, and a GGUF can have {_MAX_PARTS}"
+        raise refusal("split-size", message, "raise `--split-max-size`")
+    stem = name.removesuffix(".gguf")
+    return [
+        WeightFile(part_name(stem, index, count), header(index, count, group), group, variant)
+        for index, group in enumerate(groups)
+    ]
+
+
+def part_name(stem: str, index: int, count: int) -> str:
+    return f"{stem}-{index + 1:05d}-of-{count:05d}.gguf"
+
+
+def _header(metadata: Mapping[str, Any], entries: Sequence[Entry], alignment: int) -> bytes:
+    parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(entries), len(metadata))]
+    for key, plain in metadata.items():
+        value = encode(key, plain)
+        if value.count is None:
+            parts += [pack_strings([key]), struct.pack("<I", value.type), value.data]
+        else:
+            parts += [pack_strings([key]), struct.pack("<IIQ", ARRAY, value.type, value.count), value.data]
+    offset = 0
+    for entry in entries:
+        parts.append(_tensor_record(entry, offset))
+        offset += entry.nbytes + entry.padding
+    parts.append(bytes(-sum(map(len, parts)) % alignment))
+    return b"".join(parts)
+
+
+def _tensor_record(entry: Entry, offset: int) -> bytes:
+    name, shape = entry.name.encode(), entry.tensor.shape
+    if len(name) > MAX_NAME_BYTES or len(shape) > MAX_DIMENSIONS:
+        raise refusal(
+            "gguf-tensor",
+            f"a GGUF cannot hold `{entry.name}`",
+            "`qconvert merge` writes safetensors, which can",
+            expected=f"a name of at most {MAX_NAME_BYTES} bytes and at most {MAX_DIMENSIONS} dimensions",
+            found=f"{len(name)} bytes and {show_shape(shape)}",
+        )
+    layout = f"<Q{len(name)}sI{len(shape)}QIQ"
+    return struct.pack(layout, len(name), name, len(shape), *reversed(shape), TENSOR_TYPES[entry.type], offset)
