@@ -29,9 +29,19 @@ class LowRank(Tensor):
     def right(self, index: int = 0) -> Floats:
         return recent((self, "right", index), lambda: np.ascontiguousarray(self._right(index), np.float32))
 
-    def read_into(self, start: int, out: Floats) -> None:
+    def read_into(self, start: int, out: Floats, add: bool = False) -> None:
+        from qconvert.kernels.product import LANES, multiply
+
         for index, first, part in pieces(start, len(out), self.matrix_rows):
-            np.matmul(self.left(index)[first : first + part.stop - part.start], self.right(index), out=out[part])
+            left, strips = self.left(index), self._strips(index)
+            if left.shape != (self.matrix_rows, self.rank):
+                raise ValueError(f"a left factor of {left.shape} for {self}")
+            multiply(left[first : first + part.stop - part.start], strips, add, out[part], np.empty(LANES, np.float32))
+
+    def _strips(self, index: int) -> Floats:
+        from qconvert.kernels.product import in_strips
+
+        return recent((self, "strips", index), lambda: in_strips(self._right(index).reshape(self.rank, self.width)))
 
 
 class Merged(Tensor):
@@ -43,4 +53,7 @@ class Merged(Tensor):
 
     def read_into(self, start: int, out: Floats) -> None:
         self.parts.base.read_into(start, out)
-        out += self.parts.update.read(start, start + len(out))
+        if isinstance(update := self.parts.update, LowRank):
+            update.read_into(start, out, add=True)
+        else:
+            out += update.read(start, start + len(out))

@@ -10,7 +10,7 @@ import numpy as np
 from qconvert.dtypes import Bytes, Floats
 
 TILE_WEIGHTS = 1 << 20
-PANEL_ROWS = 16  # the encoders take this many rows at once, one in each vector lane
+PANEL_ROWS = 32  # the encoders take this many rows at once, one in each vector lane
 
 
 class Tensor(ABC):

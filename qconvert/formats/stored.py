@@ -15,6 +15,8 @@ from qconvert.errors import Refusal, refusal
 from qconvert.memory import scratch
 from qconvert.tensor import Tensor
 
+_FEW_VALUES = 1 << 14  # not worth loading a kernel for
+
 
 class InputFile:
     """A file that is open for reading from any thread, until nothing refers to it."""
@@ -99,4 +101,9 @@ class Stored(Tensor):
             self.copy_into(start, out.reshape(-1).view(np.uint8))
             return
         data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "stored")
-        out.reshape(-1)[:] = data.view(NUMPY_TYPES[self.dtype])
+        if self.dtype in ("BF16", "F16") and out.size > _FEW_VALUES:
+            from qconvert.kernels.floats import widen
+
+            widen(data, self.dtype, out)
+        else:
+            out.reshape(-1)[:] = data.view(NUMPY_TYPES[self.dtype])

@@ -21,13 +21,27 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
+# Without numba's runtime a kernel cannot allocate, and pays no reference counting on the arrays that it passes on.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
 def kernel(function: Function) -> Function:
     """Compile on first call, keep the machine code on disk, and run without the GIL.
 
-    Kernels do not check bounds: the caller must have checked every size that comes from a file.
+    Kernels allocate nothing and check no bounds: the caller must have checked every size that comes from a file.
     """
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     try:
-        return cast(Function, numba.njit(nogil=True, cache=True, error_model="numpy")(function))
+        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
     finally:
         numba.config.CACHE_DIR = users_folder
+
+
+def step(function: Function) -> Function:
+    """A part of a kernel, which only other compiled code calls."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+def inline(function: Function) -> Function:
+    """A step that is small, or takes or returns vectors, and so is compiled into its callers."""
+    return cast(Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))

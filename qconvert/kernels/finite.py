@@ -1,0 +1,26 @@
+"""Looking for NaN and infinity in stored floats, without converting them."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.dtypes import NUMPY_TYPES, Bytes
+from qconvert.kernels.jit import kernel
+
+# A value is not finite when all its exponent bits are set. A 32-bit word holds two 16-bit values.
+_EXPONENTS = {"F32": (0x7F800000, 0x7F800000), "BF16": (0x7F800000, 0x7F80), "F16": (0x7C000000, 0x7C00)}
+
+
+@kernel
+def _any_set(words: NDArray[np.uint32], first: np.uint32, second: np.uint32) -> bool:
+    found = False
+    for at in range(words.size):
+        found |= (np.uint32(words[at] & first) == first) | (np.uint32(words[at] & second) == second)
+    return found
+
+
+def all_finite(data: Bytes, dtype: str) -> bool:
+    """Whether these bytes of a plain type hold no NaN and no infinity."""
+    whole = data.size // 4 * 4 if dtype in _EXPONENTS else 0
+    if whole and _any_set(data[:whole].view(np.uint32), *map(np.uint32, _EXPONENTS[dtype])):
+        return False
+    return whole == data.size or bool(np.isfinite(data[whole:].view(NUMPY_TYPES[dtype])).all())

@@ -1,0 +1,56 @@
+"""The product of a LoRA pair. BLAS would sum in an order that depends on the CPU, and so change output bytes."""
+
+import numpy as np
+
+from qconvert.dtypes import Floats
+from qconvert.kernels.jit import inline, kernel
+from qconvert.kernels.lanes import LANES, Lanes, copy_bytes, fma, load, splat, store
+from qconvert.memory import aligned_bytes
+
+_CACHED_VALUES = 32768  # of the right factor at a time, to stay in the second-level cache
+
+
+def in_strips(right: Floats) -> Floats:
+    """A [rank, width] factor as [strips, rank, 32], padded with zeros, which the kernel reads straight through."""
+    rank, width = right.shape
+    count, tail = divmod(width, LANES)
+    strips = aligned_bytes((count + bool(tail)) * rank * LANES * 4).view(np.float32).reshape(-1, rank, LANES)
+    strips[:count] = right[:, : count * LANES].reshape(rank, count, LANES).transpose(1, 0, 2)
+    if tail:
+        strips[count] = np.pad(right[:, -tail:], ((0, 0), (0, LANES - tail)))
+    return strips
+
+
+@inline
+def _put(out: Floats, row: int, column: int, values: Lanes, add: bool, spare: Floats) -> None:
+    at, count = row * out.shape[1] + column, out.shape[1] - column
+    if count >= LANES:
+        store(out, at, load(out, at) + values if add else values)
+    else:
+        copy_bytes(out, at, spare, 0, 4 * count)
+        store(spare, 0, load(spare, 0) + values if add else values)
+        copy_bytes(spare, 0, out, at, 4 * count)
+
+
+@kernel
+def multiply(left: Floats, strips: Floats, add: bool, out: Floats, spare: Floats) -> None:
+    """Put `left @ right` in `out`, or add it. `spare` is room for 32 values."""
+    rows, rank = left.shape
+    group = max(1, _CACHED_VALUES // (rank * LANES))
+    for first in range(0, len(strips), group):
+        for row in range(0, rows, 4):
+            l0, l1 = left[row], left[min(row + 1, rows - 1)]
+            l2, l3 = left[min(row + 2, rows - 1)], left[min(row + 3, rows - 1)]
+            for strip in range(first, min(first + group, len(strips))):
+                s0 = s1 = s2 = s3 = splat(0)
+                for k in range(rank):
+                    right = load(strips, (strip * rank + k) * LANES)
+                    s0, s1 = fma(right, l0[k], s0), fma(right, l1[k], s1)
+                    s2, s3 = fma(right, l2[k], s2), fma(right, l3[k], s3)
+                _put(out, row, strip * LANES, s0, add, spare)
+                if row + 1 < rows:
+                    _put(out, row + 1, strip * LANES, s1, add, spare)
+                if row + 2 < rows:
+                    _put(out, row + 2, strip * LANES, s2, add, spare)
+                if row + 3 < rows:
+                    _put(out, row + 3, strip * LANES, s3, add, spare)

@@ -1,0 +1,158 @@
+"""bitsandbytes: NF4 and FP4, with single or double quantization, and LLM.int8.
+
+A 4-bit weight K is its codes, two to a byte and labelled with any dtype, with companions:
+  K.quant_state.bitsandbytes__nf4   JSON: the true shape and dtype, and the block size
+  K.quant_map                       the 16 levels
+  K.absmax                          a scale for each block; double quantization makes these 8-bit codes, with
+  K.nested_quant_map                their 256 levels, and
+  K.nested_absmax                   a scale for each block of them
+Blocks run on across the ends of rows.
+"""
+
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from qconvert import limits, views
+from qconvert.dtypes import TORCH_NAMES, Floats, float_type
+from qconvert.errors import Refusal, refusal, show_shape
+from qconvert.formats.json_file import parse_object
+from qconvert.formats.stored import Stored
+from qconvert.memory import recent, scratch
+from qconvert.tensor import Tensor
+
+_STATE = ".quant_state.bitsandbytes__"
+_STATE_BYTES = 4096
+_BLOCK_SIZES = [32 << power for power in range(8)]
+
+# These models keep some weights as [in, out] in transformers' Conv1D, and bitsandbytes packs them as [out, in].
+_CONV1D_MODELS = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp", "clvp_decoder")
+_CONV1D_WEIGHT = re.compile(r"\.(c_attn|q_attn|c_proj|c_fc)\.weight$")
+
+
+def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = {}
+    for key in [key for key in stored if _STATE in key]:
+        name, _, levels = key.rpartition(_STATE)
+        tensors[name] = _FourBit(name, levels, stored)
+    for key in [key for key in stored if key.endswith(".SCB")]:
+        module = key.removesuffix("SCB")
+        tensors[module + "weight"] = _Int8(module, stored, config)
+    return {name: views.transpose(t) if is_conv1d(name, config) else t for name, t in tensors.items()}
+
+
+def is_conv1d(name: str, config: dict[str, Any]) -> bool:
+    """Whether this weight is stored as [in, out] when it is a float."""
+    parts = (part for part in (config, *config.values()) if isinstance(part, dict))
+    return bool(_CONV1D_WEIGHT.search(name)) and any(part.get("model_type") in _CONV1D_MODELS for part in parts)
+
+
+def _damaged(name: str, what: str, expected: object = "", found: object = "") -> Refusal:
+    hint = "the save is incomplete or damaged: fetch the base again, or save it again"
+    message = f"the packed weight `{name}` {what}"
+    return refusal("bad-packing", message, hint, expected=str(expected), found=str(found))
+
+
+def _take(stored: dict[str, Stored], name: str, suffix: str = "", size: int | None = None, *dtypes: str) -> Stored:
+    """Claim one of a weight's tensors, which must hold `size` values of one of `dtypes`."""
+    if (tensor := stored.pop(name + suffix, None)) is None:
+        raise _damaged(name, f"lacks `{name}{suffix}`")
+    if size is not None and (tensor.size != size or tensor.dtype not in dtypes):
+        found = f"{tensor.size} of {tensor.dtype}"
+        raise _damaged(name, f"does not fit `{name}{suffix}`", f"{size} values of {dtypes[0]}", found)
+    return tensor
+
+
+class _FourBit(Tensor):
+    def __init__(self, name: str, levels: str, stored: dict[str, Stored]) -> None:
+        record = _take(stored, name, _STATE + levels)
+        limits.require_within(record.nbytes, _STATE_BYTES, f"the size of the quantization state of `{name}`")
+        state = parse_object(record.load().tobytes(), f"the quantization state of `{name}`", "bad-packing")
+
+        def setting(key: str, is_valid: Any) -> Any:
+            if not is_valid(state.get(key)):
+                raise _damaged(name, f"has an unusable `{key}`", found=repr(state.get(key)))
+            return state[key]
+
+        self.packing = setting("quant_type", lambda value: value == levels and value in ("nf4", "fp4"))
+        shape = setting("shape", _is_shape)
+        super().__init__(shape, str(float_type(setting("dtype", lambda value: float_type(str(value))))))
+        limits.require_within(self.width, limits.ROW, f"the row length of `{name}`")
+        self._block: int = setting("blocksize", _is_block_size)
+        blocks = -(-self.size // self._block)
+
+        self._codes = _take(stored, name)
+        if not 0 <= self._codes.nbytes - (self.size + 1) // 2 < 4:  # wider storage types are padded
+            wanted = f"{(self.size + 1) // 2} bytes for {show_shape(shape)}"
+            raise _damaged(name, "does not have the size that its state gives", wanted, self._codes.nbytes)
+        self._tables = [_take(stored, name, ".quant_map", 16, *TORCH_NAMES)]
+        self._nested_block = 0
+        if "nested_offset" in state or name + ".nested_absmax" in stored:
+            self._nested_block = setting("nested_blocksize", _is_block_size)
+            self._offset = np.float32(setting("nested_offset", lambda v: type(v) in (int, float) and abs(v) < 1e38))
+            self._scales = _take(stored, name, ".absmax", blocks, "U8")
+            self._tables += [
+                _take(stored, name, ".nested_quant_map", 256, *TORCH_NAMES),
+                _take(stored, name, ".nested_absmax", -(-blocks // self._nested_block), *TORCH_NAMES),
+            ]
+        else:
+            self._scales = _take(stored, name, ".absmax", blocks, *TORCH_NAMES)
+            # A forward pass on a CPU with AVX512-BF16 leaves the scales transposed, and saving does not undo it.
+            if self._scales.shape not in ((blocks,), (self.width // self._block, self.rows)):
+                raise _damaged(name, "has scales in an unknown order", blocks, show_shape(self._scales.shape))
+
+    def read_into(self, start: int, out: Floats) -> None:
+        from qconvert.kernels import floats, nibbles
+
+        first, skip = divmod(start * self.width, self._block)
+        count = (skip + out.size + self._block - 1) // self._block
+        tables = recent(self, lambda: np.concatenate([table.array().ravel() for table in self._tables]))
+        if self._nested_block:
+            codes = self._scales.byte_range(first, first + count, "4-bit scale codes")
+            scales = scratch("4-bit scales", (count,), np.float32)
+            nibbles.decode_scales(codes, first, tables[16:], tables[272:], self._nested_block, self._offset, scales)
+        else:
+            scales = recent(self._scales, lambda: self._scales.read().T.ravel())[first : first + count]
+
+        half = self._block // 2
+        packed = scratch("4-bit codes", (count * half,))  # a short last block decodes its leftovers too
+        self._codes.file.read_into(self._codes.offset + first * half, packed[: self._codes.nbytes - first * half])
+        blocks = out.reshape(-1) if count * self._block == out.size else np.empty(count * self._block, np.float32)
+        nibbles.decode(packed, tables, scales, self._block, floats.KINDS[self.dtype], blocks)
+        if blocks.size != out.size:
+            out.reshape(-1)[:] = blocks[skip : skip + out.size]
+
+
+def _is_block_size(value: Any) -> bool:
+    return type(value) is int and value in _BLOCK_SIZES
+
+
+def _is_shape(value: Any) -> bool:
+    if not isinstance(value, list) or not 0 < len(value) <= limits.DIMENSIONS:
+        return False
+    return all(type(size) is int and size > 0 for size in value) and math.prod(value) <= limits.VALUES
+
+
+class _Int8(Tensor):
+    """`weight` holds codes, and `SCB` the largest magnitude in each row. Outliers are split off only at run time."""
+
+    packing = "int8"
+
+    def __init__(self, module: str, stored: dict[str, Stored], config: dict[str, Any]) -> None:
+        name = module + "weight"
+        self._codes = _take(stored, name)
+        if self._codes.dtype != "I8" or len(self._codes.shape) != 2:
+            raise _damaged(name, "is not a matrix of 8-bit integers", "I8", self._codes.dtype)
+        super().__init__(self._codes.shape, float_type(str(config.get("dtype") or config.get("torch_dtype"))) or "F16")
+        self._scales = _take(stored, module, "SCB", self.rows, *TORCH_NAMES)
+        if name + "_format" in stored and _take(stored, name, "_format", 1, "U8").load().item():
+            message = f"`{name}` is in a tiled GPU layout, which bitsandbytes itself no longer reads"
+            raise refusal("unknown-packing", message, "use the 16-bit release of this model")
+
+    def read_into(self, start: int, out: Floats) -> None:
+        scales = recent(self._scales, self._scales.array).reshape(-1, 1)
+        codes = self._codes.byte_range(start * self.width, start * self.width + out.size, "8-bit codes")
+        np.multiply(codes.view(np.int8).reshape(out.shape), scales[start : start + len(out)], out=out)
+        out *= np.float32(1 / 127)  # bitsandbytes multiplies; dividing differs in the last bit
