@@ -52,7 +52,7 @@ _GEMMA4 = _TEXT | {
 _GEMMA4_VISION = _VISION | {"num_key_value_heads": 2, "head_dim": 32, "position_embedding_size": 256}
 _QWEN35 = _TEXT | {
     "num_hidden_layers": 4, "head_dim": 256, "mtp_num_hidden_layers": 1, "linear_num_key_heads": 2,
-    "linear_num_value_heads": 8, "linear_key_head_dim": 32, "linear_value_head_dim": 64,
+    "linear_num_value_heads": 8, "linear_key_head_dim": 64, "linear_value_head_dim": 64,
     "rope_parameters": {
         "rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25, "mrope_section": [11, 11, 10],
         "mrope_interleaved": True,
