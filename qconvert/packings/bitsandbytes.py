@@ -103,12 +103,19 @@ class _FourBit(Tensor):
             if self._scales.shape not in ((blocks,), (self.width // self._block, self.rows)):
                 raise _damaged(name, "has scales in an unknown order", blocks, show_shape(self._scales.shape))
 
+    def _read_tables(self) -> Floats:
+        """The 16 levels; then, with double quantization, the scales' 256 levels and their own scales."""
+        tables = np.concatenate([table.load().ravel() for table in self._tables], dtype=np.float32)
+        if self.packing == "fp4" and tables[8] == 0:
+            tables[8] = -0.0  # FP4's top bit is a sign, which bitsandbytes' kernels apply to zero too
+        return tables
+
     def read_into(self, start: int, out: Floats) -> None:
         from qconvert.kernels import floats, nibbles
 
         first, skip = divmod(start * self.width, self._block)
         count = (skip + out.size + self._block - 1) // self._block
-        tables = recent(self, lambda: np.concatenate([table.array().ravel() for table in self._tables]))
+        tables = recent(self, self._read_tables)
         if self._nested_block:
             codes = self._scales.byte_range(first, first + count, "4-bit scale codes")
             scales = scratch("4-bit scales", (count,), np.float32)
