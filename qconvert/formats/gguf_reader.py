@@ -29,14 +29,13 @@ from qconvert.formats.gguf_values import (
 )
 from qconvert.formats.gguf_writer import part_name
 from qconvert.formats.stored import InputFile, Stored
+from qconvert.limits import HEADER_BYTES, ROW, VALUES, require_within
 
-# Gemma 4, the largest in use, has a 16 MB header with 515,000 merges. No model has 3,000 tensors or 100 keys.
-MAX_HEADER_BYTES = 128 << 20
+# Gemma 4's 515,000 merges are the longest array in use. Experts are stacked, so tensors number a few thousand.
 MAX_KEYS = 1 << 14
 MAX_KEY_BYTES = 0xFFFF
 MAX_TENSORS = 1 << 17
 MAX_ARRAY_LENGTH = 1 << 22
-MAX_DIMENSION = 1 << 31
 MAX_ALIGNMENT = 1 << 20
 
 _TYPE_NAMES = {code: name for name, code in TENSOR_TYPES.items()}
@@ -118,7 +117,7 @@ def read_gguf(path: Path) -> Gguf:
         if _split_keys(part)[:2] != (number, count) or not tensors.keys().isdisjoint(part.tensors):
             raise refusal("gguf-split", f"`{other}` does not belong with the other parts", _GET_AGAIN)
         tensors |= part.tensors
-        _check_limit(path, "tensors", len(tensors), MAX_TENSORS)
+        require_within(len(tensors), MAX_TENSORS, f"the number of tensors in `{path}`")
     if (total := _split_keys(parts[0])[2]) != len(tensors):
         message = f"the parts of `{path}` do not add up to one model"
         raise refusal("gguf-split", message, _GET_AGAIN, expected=f"{total} tensors", found=str(len(tensors)))
@@ -143,12 +142,12 @@ def _read_file(path: Path) -> Gguf:
         found = "a big-endian file" if version in (2 << 24, 3 << 24) else str(version)
         message = f"`{path}` is in a GGUF version that cannot be read"
         raise refusal("gguf-version", message, _GET_AGAIN, expected="2 or 3", found=found)
-    _check_limit(path, "tensors", tensor_count, MAX_TENSORS)
-    _check_limit(path, "metadata keys", key_count, MAX_KEYS)
+    require_within(tensor_count, MAX_TENSORS, f"the number of tensors in `{path}`")
+    require_within(key_count, MAX_KEYS, f"the number of keys in `{path}`")
 
     encoded: dict[str, Encoded] = {}
     for _ in range(key_count):
-        key = header.name("bytes in a key", MAX_KEY_BYTES)
+        key = header.name("a key", MAX_KEY_BYTES)
         if not key or key in encoded:
             raise _damaged(path, f"the key `{key}` comes twice" if key else "a key is empty")
         encoded[key] = header.value(key)
@@ -175,7 +174,7 @@ def _alignment(path: Path, value: Encoded | None) -> int:
     alignment: int = value.decode() if (value.type, value.count) == (UINT32, None) else 0
     if alignment.bit_count() != 1:
         raise _damaged(path, "`general.alignment` is not a power of two in a uint32")
-    _check_limit(path, "bytes of alignment", alignment, MAX_ALIGNMENT)
+    require_within(alignment, MAX_ALIGNMENT, f"the alignment of `{path}`")
     return alignment
 
 
@@ -197,7 +196,7 @@ class _Header:
 
     def name(self, what: str, limit: int) -> str:
         (length,) = self.unpack("<Q")
-        _check_limit(self._path, what, length, limit)
+        require_within(length, limit, f"the length of {what} in `{self._path}`")
         try:
             return self.take(length).decode()
         except UnicodeDecodeError as error:
@@ -207,7 +206,7 @@ class _Header:
         (code,), count = self.unpack("<I"), None
         if code == ARRAY:
             code, count = self.unpack("<IQ")
-            _check_limit(self._path, f"elements in `{key}`", count, MAX_ARRAY_LENGTH)
+            require_within(count, MAX_ARRAY_LENGTH, f"the length of `{key}` in `{self._path}`")
         items = 1 if count is None else count
         if code == STRING:
             return Encoded(code, count, self._strings(items))
@@ -217,12 +216,13 @@ class _Header:
         return Encoded(code, count, self.take(items * NUMBER_TYPES[code].itemsize))
 
     def tensor_record(self) -> tuple[str, tuple[int, ...], str, int]:
-        name = self.name("bytes in a tensor's name", MAX_NAME_BYTES)
+        name = self.name("a tensor's name", MAX_NAME_BYTES)
         (rank,) = self.unpack("<I")
-        _check_limit(self._path, f"dimensions in `{name}`", rank, MAX_DIMENSIONS)
+        require_within(rank, MAX_DIMENSIONS, f"the number of axes of `{name}` in `{self._path}`")
         *sizes, code, offset = self.unpack(f"<{rank}QIQ")
         shape = tuple(reversed(sizes))
-        _check_limit(self._path, f"values along one axis of `{name}`", max(shape, default=0), MAX_DIMENSION)
+        require_within(math.prod(shape[-1:]), ROW, f"the row length of `{name}` in `{self._path}`")
+        require_within(math.prod(filter(None, shape)), VALUES, f"the size of `{name}` in `{self._path}`")
         if code not in _TYPE_NAMES:
             message = f"`{name}` in `{self._path}` has the unknown tensor type {code}"
             raise refusal("gguf-type", message, "the file is damaged, or its type is newer than this qconvert")
@@ -251,18 +251,10 @@ class _Header:
     def _load(self, end: int) -> None:
         if end > self._file.size:
             raise _truncated(self._file, f"at least {end:,} bytes of header")
-        _check_limit(self._path, "bytes of header", end, MAX_HEADER_BYTES)
+        require_within(end, HEADER_BYTES, f"the size of the header of `{self._path}`")
         have = len(self._data)
-        ahead = min(2 * have + (64 << 10), self._file.size, MAX_HEADER_BYTES)
+        ahead = min(2 * have + (64 << 10), self._file.size, HEADER_BYTES)
         self._data += self._file.read(have, max(end, ahead) - have)
-
-
-def _check_limit(path: Path, what: str, number: int, limit: int) -> None:
-    if number > limit:
-        hint = f"the file is probably damaged: {_GET_AGAIN}"
-        raise refusal(
-            "limit", f"`{path}` has too many {what}", hint, expected=f"at most {limit:,}", found=f"{number:,}"
-        )
 
 
 def _damaged(path: Path, fault: str) -> Refusal:

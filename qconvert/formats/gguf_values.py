@@ -5,6 +5,7 @@ seconds on a large vocabulary. The tests hold this module to that package.
 """
 
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,7 @@ NUMBER_TYPES: dict[int, np.dtype[Any]] = {code: np.dtype(name) for code, name in
 _NUMBER_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 
 LENGTH = struct.Struct("<Q")  # comes before each string
+_BATCH = 2048  # `join` takes 80 bytes for each part, which would be 80 MB for Gemma's merges at once
 
 
 @dataclass(frozen=True)
@@ -68,7 +70,7 @@ def encode(key: str, value: Any) -> Encoded:
     if isinstance(value, Encoded):
         return value
     is_array = isinstance(value, list | tuple | np.ndarray)
-    items = value if is_array else [value]
+    items: Any = value if is_array else [value]
     count = len(items) if is_array else None
     try:
         if isinstance(value, np.ndarray | np.number):
@@ -83,11 +85,14 @@ def encode(key: str, value: Any) -> Encoded:
     return Encoded(_NUMBER_CODES[numbers.dtype], count, numbers.tobytes())
 
 
-def pack_strings(strings: Any) -> bytes:
-    texts = list(map(str.encode, strings))
-    parts = texts * 2
-    parts[::2], parts[1::2] = map(LENGTH.pack, map(len, texts)), texts
-    return b"".join(parts)
+def pack_strings(strings: Sequence[str]) -> bytes:
+    batches = []
+    for start in range(0, len(strings), _BATCH):
+        texts = list(map(str.encode, strings[start : start + _BATCH]))
+        parts = texts * 2
+        parts[::2], parts[1::2] = map(LENGTH.pack, map(len, texts)), texts
+        batches.append(b"".join(parts))
+    return b"".join(batches)
 
 
 def _narrowed(numbers: np.ndarray[Any, Any], integer: type[np.integer[Any]]) -> np.ndarray[Any, Any]:
