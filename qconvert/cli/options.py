@@ -1,0 +1,111 @@
+"""The flags that commands share. A flag's Python name is the keyword of the function that it is passed to."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import click
+from click.shell_completion import CompletionItem
+
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+# Help and completion cannot wait for numpy, so these repeat `mix.OUTTYPES`. A test keeps them equal.
+OUTTYPES = (
+    "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
+    "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
+)  # fmt: skip
+
+# Completes as a path, and is checked by the function alone: it may be a hub id.
+PATH = click.Path(readable=False)
+
+
+def _completing(*words: str) -> Callable[[click.Context, click.Parameter, str], list[CompletionItem]]:
+    return lambda context, parameter, typed: [CompletionItem(word) for word in words if word.startswith(typed.lower())]
+
+
+def _together(*decorators: Decorator) -> Decorator:
+    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
+        for decorator in reversed(decorators):
+            function = decorator(function)
+        return function
+
+    return apply
+
+
+def flag(name: str, text: str) -> Decorator:
+    return click.option(name, is_flag=True, help=text)
+
+
+def output(metavar: str, text: str, *aliases: str) -> Decorator:
+    text += " Default: a name made from the input's."
+    return click.option("-o", "--output", *aliases, "output", type=PATH, metavar=metavar, help=text)
+
+
+model = click.argument("model", type=PATH, required=False)
+
+inputs = _together(
+    click.option(
+        "--base", type=PATH, metavar="B", help="A folder or hub id (repo@revision). Default: the one the adapter names."
+    ),
+    click.option(
+        "--adapter", "--lora", "adapters", type=PATH, multiple=True, metavar="A", help="A folder or hub id. Repeatable."
+    ),
+    click.option("--weight", "weights", type=float, multiple=True, metavar="X", help="One for each adapter, in order."),
+    flag("--simulate-nf4", "Pass a 16-bit base through NF4 first, as training with load_in_4bit did."),
+    flag("--double-quant", "With --simulate-nf4: training used double quantization."),
+    click.option(
+        "--skip-module",
+        "skip_modules",
+        multiple=True,
+        metavar="NAME",
+        help="With --simulate-nf4: a module that training left in 16 bits. Repeatable.",
+    ),
+)
+
+dtype = click.option(
+    "--dtype",
+    metavar="TYPE",
+    shell_complete=_completing("bf16", "f16", "f32"),
+    help="bf16, f16 or f32. Default: the base's.",
+)
+max_shard_size = click.option("--max-shard-size", metavar="SIZE", help="The largest weight file. Default: 5GB.")
+text_only = flag("--text-only", "Write only the language model of a multimodal checkpoint.")
+
+
+def no_keep_update(text: str) -> Decorator:
+    return click.option("--no-keep-update", "keep_update", flag_value=False, default=True, help=text)
+
+
+def outtype(*, multiple: bool) -> Decorator:
+    text = f"{', '.join(OUTTYPES)}. Default: q8_0." + " Repeat it to write several from one read." * multiple
+    return click.option(
+        "--outtype", multiple=multiple, metavar="TYPE", shell_complete=_completing(*OUTTYPES), help=text
+    )
+
+
+quantizing = _together(
+    click.option("--imatrix", type=PATH, metavar="FILE", help="An importance matrix from llama-imatrix."),
+    click.option(
+        "--tensor-type", multiple=True, metavar="PATTERN=TYPE", help="The type of tensors that match. Repeatable."
+    ),
+    click.option("--output-tensor-type", metavar="TYPE", help="The type of the output layer."),
+    click.option("--token-embedding-type", metavar="TYPE", help="The type of the token embeddings."),
+    flag("--pure", "One type for all quantized tensors, instead of llama.cpp's mix."),
+    no_keep_update("Quantize plainly, even where that rounds the adapter's update away."),
+    click.option(
+        "--pre-tokenizer", metavar="NAME", help="llama.cpp's name for splitting rules that are not recognized."
+    ),
+)
+
+as_json = click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+quiet = click.option("-q", "--quiet", is_flag=True, help="Print no progress, and of a summary only the output's path.")
+threads = click.option(
+    "-t", "--threads", type=click.IntRange(1, 1024), metavar="N", help="Default: as many as this process may use."
+)
+
+writing = _together(
+    flag("--force", "Replace an earlier output, once the new one is complete."),
+    flag("--dry-run", "Show the plan and write nothing."),
+    threads,
+    as_json,
+    quiet,
+)
