@@ -1,0 +1,151 @@
+"""Each parser of ours, as a function of bytes with seeds of our own. A parser may only succeed or raise `Refusal`."""
+
+import json
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import safetensors.numpy
+
+from qconvert import views
+from qconvert.bundle import modelfile
+from qconvert.dtypes import NUMPY_TYPES
+from qconvert.formats import gguf_writer
+from qconvert.formats.gguf_reader import read_gguf
+from qconvert.formats.imatrix import read_imatrix
+from qconvert.formats.safetensors import read_header
+from qconvert.packings import bitsandbytes
+from qconvert.plan import Entry
+
+
+@dataclass(frozen=True)
+class Target:
+    parse: Callable[[bytes, Path], object]  # also given a folder of its own to write in
+    seeds: Callable[[], list[bytes]]
+    is_json: bool = False  # most mutations should keep the input valid JSON
+
+
+def saved(data: bytes, path: Path) -> Path:
+    path.unlink(missing_ok=True)  # truncating a file makes ext4 flush it
+    path.write_bytes(data)
+    return path
+
+
+def as_json(*values: object) -> list[bytes]:
+    return [json.dumps(value).encode() for value in values]
+
+
+_DATA_BYTES = 64
+
+
+def _safetensors(data: bytes, folder: Path) -> None:
+    """JSON is given a length and a body. Anything else is taken as the whole file."""
+    if data.startswith(b"{"):
+        data = struct.pack("<Q", len(data)) + data + bytes(_DATA_BYTES)
+    tensors, _ = read_header(saved(data, folder / "model.safetensors"))
+    for tensor in tensors.values():
+        assert tensor.offset >= 8 and tensor.offset + tensor.nbytes <= len(data)
+        assert tensor.load().shape == tensor.shape
+
+
+def _safetensors_seeds() -> list[bytes]:
+    header = {
+        "__metadata__": {"format": "pt"},
+        "a.weight": {"dtype": "BF16", "shape": [2, 8], "data_offsets": [0, 32]},
+        "a.empty": {"dtype": "F32", "shape": [0, 3], "data_offsets": [32, 32]},
+        "a.scalar": {"dtype": "I64", "shape": [], "data_offsets": [32, 40]},
+        "a.codes": {"dtype": "U8", "shape": [24, 1], "data_offsets": [40, _DATA_BYTES]},
+    }
+    return [*as_json(header), safetensors.numpy.save({"w": np.ones((2, 3), np.float16)}, {"key": "value"})]
+
+
+def _gguf(data: bytes, folder: Path) -> None:
+    model = read_gguf(saved(data, folder / "model-00001-of-00002.gguf"))
+    dict(model.metadata)
+    for tensor in model.tensors.values():
+        assert tensor.offset + tensor.nbytes <= len(data)
+        if tensor.size:
+            with np.errstate(all="ignore"):
+                assert tensor.read(0, 1).shape == (1, tensor.width)
+
+
+def _gguf_file(metadata: dict[str, object], **tensors: tuple[str, tuple[int, ...]]) -> bytes:
+    entries = [
+        Entry(name, views.constant(np.zeros(shape, np.float32)), kind) for name, (kind, shape) in tensors.items()
+    ]
+    file = gguf_writer.weight_file("seed.gguf", entries, metadata)
+    return file.header + np.ones((file.nbytes - len(file.header)) // 4, np.float32).tobytes()
+
+
+def _gguf_seeds() -> list[bytes]:
+    values = {"a.name": "seed", "a.count": 2, "a.eps": 0.5, "a.on": True, "a.words": ["x", "é"], "a.ids": [1, 2]}
+    split = _gguf_file({"splat.no": np.uint16(0), "splat.count": np.uint16(2), "splat.tensors.count": np.int32(1)})
+    return [
+        _gguf_file(values, norm=("F32", (4,)), matrix=("Q8_0", (2, 32))),
+        _gguf_file({"general.alignment": 8, "wide": np.uint64(1)}, experts=("Q4_K", (1, 1, 256)), half=("F16", (2, 2))),
+        split.replace(b"splat", b"split"),  # the writer keeps those keys to itself
+    ]
+
+
+def _imatrix(data: bytes, folder: Path) -> None:
+    imatrix = read_imatrix(saved(data, folder / "imatrix"))
+    gguf_writer.weight_file("model.gguf", [], imatrix.metadata())
+    for weights in imatrix.importance({"w": views.constant(np.zeros((2, 3, 4), np.float32))}).values():
+        assert weights.shape == (2, 4) and np.isfinite(weights).all()
+
+
+def _imatrix_seeds() -> list[bytes]:
+    old = struct.pack("<II1sII8f", 1, 1, b"w", 3, 8, *range(8))
+    tensors = {"w.in_sum2": ("F32", (2, 4)), "w.counts": ("F32", (2, 1))}
+    new = _gguf_file({"imatrix.datasets": ["a/text"], "imatrix.chunk_count": 3}, **tensors)
+    return [old, old + struct.pack("<II4s", 3, 4, b"text"), new]
+
+
+def _modelfile(data: bytes, folder: Path) -> None:
+    commands = modelfile.parse(modelfile.decode(data))
+    assert modelfile.parse(modelfile.write(commands)) == commands
+    commands = [modelfile.Command("FROM", "a.gguf"), modelfile.Command("SYSTEM", data.decode(errors="replace"))]
+    assert modelfile.parse(modelfile.write(commands)) == commands
+
+
+def _modelfile_seeds() -> list[bytes]:
+    text = (
+        '# a note\nFROM ./a.gguf\nTEMPLATE """{{ .Prompt }}\n"so" """\nPARAMETER stop "<|end|>"\r\n'
+        "system be brief\nMESSAGE user hello\nRENDERER plain\nADAPTER b.gguf\n"
+    )
+    return [text.encode(), text.encode("utf-8-sig"), text.encode("utf-16"), b"from a"]
+
+
+def _packed_state(data: bytes, folder: Path) -> None:
+    """The JSON record of a 4-bit weight, over single and over double quantization."""
+    nested = b"nested" in data
+    arrays = {
+        "w": np.full((96, 1), 0x5A, np.uint8),
+        "w.quant_state.bitsandbytes__nf4": np.frombuffer(data, np.uint8),
+        "w.quant_map": np.linspace(-1, 1, 16, dtype=np.float32),
+        "w.absmax": np.ones(3, NUMPY_TYPES["U8" if nested else "F32"]),
+    }
+    if nested:
+        arrays |= {"w.nested_quant_map": np.ones(256, np.float32), "w.nested_absmax": np.ones(1, np.float32)}
+    stored, _ = read_header(saved(safetensors.numpy.save(arrays), folder / "model.safetensors"))
+    tensor = bitsandbytes.unpack(stored, {})["w"]
+    whole = tensor.read().copy()
+    assert whole.size <= 192
+    np.testing.assert_equal(tensor.read(tensor.rows - 1, tensor.rows)[0], whole[-1])
+
+
+def _packed_state_seeds() -> list[bytes]:
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [4, 48]}
+    nested = {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.25}
+    return as_json(state, state | nested, state | {"shape": [191], "dtype": "float16"})
+
+
+TARGETS = {
+    "safetensors": Target(_safetensors, _safetensors_seeds, is_json=True),
+    "gguf": Target(_gguf, _gguf_seeds),
+    "imatrix": Target(_imatrix, _imatrix_seeds),
+    "modelfile": Target(_modelfile, _modelfile_seeds),
+    "packed-state": Target(_packed_state, _packed_state_seeds, is_json=True),
+}
