@@ -11,6 +11,7 @@ DIMENSIONS = 8  # axes of one tensor
 VALUES = 1 << 40  # in one tensor
 ROW = 1 << 26  # values in a row, which is the least that is ever held in memory
 RANK = 1 << 14  # of an adapter
+INFLATION = 100  # how many times larger a zipped pickle may be once unzipped
 
 
 def require_within(found: int, limit: int, what: str) -> None:

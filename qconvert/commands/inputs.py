@@ -1,17 +1,22 @@
 """From MODEL, `--base` and `--adapter` to one checkpoint: found, downloaded and merged."""
 
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias, TypedDict
+from typing import Any, TypedDict
 
-from qconvert.adapters import is_adapter, merge_adapters, open_adapter
+from qconvert.adapters import WEIGHT_FILES, Adapter, is_adapter, merge_adapters, open_adapter
 from qconvert.checkpoint import Checkpoint
-from qconvert.errors import refusal
-from qconvert.formats.folder import open_checkpoint
+from qconvert.errors import Refusal, fold_names, refusal
+from qconvert.formats.folder import CONFIG, has_weights, open_checkpoint, read_config
+from qconvert.formats.location import Location, Source, locate
+from qconvert.packings import load_in_4bit
 
-Source: TypeAlias = str | os.PathLike[str]  # a folder, or a hub id with an optional `@revision`
+__all__ = ["Inputs", "Source", "default_output", "open_model"]
+
+_SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
 
 class Inputs(TypedDict, total=False):
@@ -29,23 +34,118 @@ def open_model(
     model: Source | None, inputs: Inputs, precheck: Callable[[dict[str, Any]], object] | None = None
 ) -> Checkpoint:
     """The base with its adapters merged in. `precheck` may refuse the base's config before weights are downloaded."""
-    base, names = inputs.get("base"), list(inputs.get("adapters") or ())
-    if model is None and base is None and not names:
-        model = "."
-    if model is not None and is_adapter(Path(model)):
-        names.insert(0, model)
-    elif model is not None:
-        base = model
-    adapters = [open_adapter(Path(name), str(name)) for name in names]
-    base = base or adapters[0].base
-    if base is None:
-        raise refusal("base-unknown", "the adapter names no base", "give one with `--base`")
-    checkpoint = open_checkpoint(Path(base), str(base))
+    simulate = inputs.get("simulate_nf4", False)
+    if not simulate and (inputs.get("double_quant") or inputs.get("skip_modules")):
+        raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
+    base, places = _roles(model, inputs)
+    if inputs.get("weights") and not places:
+        raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
+    adapters = [_open_adapter(place) for place in places]
+    base = base or _named_base(adapters)
+    if _is_adapter(base) and not _is_base(base):
+        hint = "give it with `--adapter`, after any that it was trained on top of, and the whole model with `--base`"
+        raise refusal("base-is-adapter", f"the base `{base.label}` is an adapter", hint)
+    config = read_config(base.folder, base.label)
+    if simulate:
+        load_in_4bit.check_model(config)
     if precheck:
-        precheck(checkpoint.config)
-    return merge_adapters(checkpoint, adapters, inputs.get("weights")) if adapters else replace(checkpoint)
+        precheck(config)
+    checkpoint = open_checkpoint(base.folder, base.label, base.repo)
+    if simulate:
+        checkpoint = load_in_4bit.simulate_nf4(
+            checkpoint, inputs.get("double_quant", False), inputs.get("skip_modules")
+        )
+    notes = [note for place in (base, *places) for note in place.notes]
+    checkpoint = replace(checkpoint, notes=(*notes, *_base_notes(checkpoint, bool(adapters), simulate)))
+    return merge_adapters(checkpoint, adapters, inputs.get("weights") or None) if adapters else checkpoint
 
 
 def default_output(checkpoint: Checkpoint, suffix: str) -> Path:
-    """The input's name followed by `suffix`, such as `-merged` or `-q8_0.gguf`, in the working directory."""
-    return Path((checkpoint.adapter_folders or (checkpoint.folder,))[-1].resolve().name + suffix)
+    """The input's name followed by `suffix`, such as `-merged` or `-q8_0.gguf`.
+
+    It is in the working directory, unless that lies below an input folder; then it is beside that folder.
+    """
+    label = (checkpoint.label, *checkpoint.adapter_labels)[-1]
+    named = Path(os.path.abspath(label if os.path.exists(label) else label.partition("@")[0]))
+    is_step = re.fullmatch(r"checkpoint-\d+", named.name) and named.parent.name
+    name = f"{named.parent.name}-{named.name}" if is_step else named.name or "model"
+    folders = {folder.resolve() for folder in (checkpoint.folder, *checkpoint.adapter_folders)}
+    above = [parent for parent in Path.cwd().parents if parent in folders]
+    return (above[-1].parent if above else Path()) / (name + suffix)
+
+
+def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[Location]]:
+    """The base if one is given, and the adapters. MODEL joins whichever it is."""
+    given, names = inputs.get("base"), inputs.get("adapters") or ()
+    adapters = [locate(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
+    base = None if given is None else locate(given)
+    if model is None and (base or adapters):
+        return base, adapters
+    place = locate("." if model is None else model)
+    # A folder that holds both is often a merge saved over its adapter, which must not be merged a second time.
+    if _is_adapter(place) and _is_base(place) and not base:
+        if adapters:
+            return place, adapters
+        message = f"`{place.label}` holds both a whole model and an adapter"
+        hint = "give it as `--base` to convert the model as it is, or as `--adapter` to merge the adapter into its base"
+        raise refusal("ambiguous-input", message, hint)
+    if _is_adapter(place):
+        return base, [place, *adapters]
+    if base:
+        message = f"two bases were given: `{place.label}` has no `adapter_config.json`, and `--base` is `{base.label}`"
+        raise refusal("usage", message, "give one base, and adapters with `--adapter`")
+    return place, adapters
+
+
+def _is_adapter(place: Location) -> bool:
+    return is_adapter(place.folder)
+
+
+def _is_base(place: Location) -> bool:
+    names = {path.name for path in place.folder.glob("*")} | (place.repo.names if place.repo else set())
+    return CONFIG in names and has_weights(names)
+
+
+def _open_adapter(place: Location) -> Adapter:
+    if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
+        place.repo.fetch(name)
+    return open_adapter(place.folder, place.label)
+
+
+def _named_base(adapters: Sequence[Adapter]) -> Location:
+    named = {(adapter.base, adapter.revision) for adapter in adapters if adapter.base}
+    if len(named) != 1:
+        listed = fold_names(sorted(name + (f"@{revision}" if revision else "") for name, revision in named))
+        message = f"the adapters name different bases: {listed}" if named else "the adapter does not name its base"
+        raise refusal("base-unknown", message, "give the base that training used with `--base`")
+    ((name, revision),) = named
+    try:
+        return locate(name, revision)
+    except Refusal as refused:
+        problem = refused.problems[0]
+        remedy = "give the base that training used with `--base FOLDER_OR_HUB_ID`"
+        if cached := _SNAPSHOT.search(name):
+            remedy = f"that was a download from the hub: pass `--base {cached[1]}/{cached[2]}@{cached[3]}`"
+        hint = f"{problem.hint}; or {remedy}" if problem.check.startswith("hub-") else remedy
+        message = f"the base that `{adapters[0].label}` names cannot be opened: {problem.message}"
+        raise Refusal(replace(problem, message=message, hint=hint)) from refused
+
+
+def _base_notes(checkpoint: Checkpoint, has_adapters: bool, simulated: bool) -> list[str]:
+    """Which kind of base this is. The packed one reproduces training; the 16-bit one is better on general text."""
+    packed = [tensor.packing for tensor in checkpoint.tensors.values() if tensor.packing]
+    kinds = " and ".join(sorted(set(packed)))
+    if simulated:
+        return [f"base: {len(packed)} layers passed through nf4; leave out `--simulate-nf4` to keep the 16-bit weights"]
+    if has_adapters and packed:
+        return [f"base: packed as {kinds}; for the original 16-bit weights, give that release with `--base`"]
+    if has_adapters:
+        return [
+            "base: not quantized; if training used `load_in_4bit`, `--simulate-nf4` reproduces the base that it saw"
+        ]
+    if set(packed) & {"nf4", "fp4", "int8"}:
+        return [
+            f"`{checkpoint.label}` is packed as {kinds}; if it came from `merge_and_unload`, its fine-tune is probably "
+            "lost: merge from the adapter instead, with `--base` and `--adapter`"
+        ]
+    return []

@@ -1,16 +1,21 @@
 """A Hugging Face model folder: which files hold the weights, and what is in them."""
 
+import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any
 
 from qconvert import limits, packings
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
 from qconvert.formats import safetensors
-from qconvert.formats.json_file import read_json
+from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.stored import InputFile, Stored
+
+if TYPE_CHECKING:
+    from qconvert.formats.hub import Repo
 
 CONFIG = "config.json"
 WEIGHT_NAMES = ("model.safetensors", "pytorch_model.bin")  # in the order that transformers prefers them
@@ -39,49 +44,56 @@ class Weights:
         return [problem for problem in self.problems if problem.severity == "error" and problem.check not in _HARMLESS]
 
 
-def open_checkpoint(folder: Path, label: str) -> Checkpoint:
-    """The model in `folder`, with packed tensors ready to unpack. Only headers are read."""
-    if not (folder / CONFIG).exists():
-        hint = "give the folder that `save_pretrained` wrote, or copy the base model's `config.json` into this one"
-        raise refusal("config-missing", f"`{label}` has no `{CONFIG}`", hint)
-    config = read_json(folder / CONFIG)
-    weights = read_weights(folder)
+def open_checkpoint(folder: Path, label: str, repo: "Repo | None" = None) -> Checkpoint:
+    """The model in `folder`, with packed tensors ready to unpack. `repo` supplies files that are not there yet."""
+    config = read_config(folder, label)
+    packings.check_method(config)
+    weights = read_weights(folder, repo)
     refuse_errors(weights.errors)
     tensors, problems = packings.unpack(weights.stored, config)
     refuse_errors(problems)
     return Checkpoint(label, folder, config, tensors, weights.metadata, weights.files)
 
 
-def read_tensors(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def read_config(folder: Path, label: str) -> dict[str, Any]:
+    if not os.path.lexists(folder / CONFIG):
+        hint = "give the folder that `save_pretrained` wrote, or copy the missing file into this one"
+        raise refusal("config-missing", f"`{label}` has no `{CONFIG}` or `adapter_config.json`", hint)
+    return read_json(folder / CONFIG)
+
+
+def read_tensors(source: Path | InputFile) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors and metadata of one weight file: safetensors, or else a torch pickle."""
-    if path.suffix.lower() == ".safetensors":
-        return safetensors.read_header(path)
+    file = source if isinstance(source, InputFile) else open_input(source)
+    if file.path.suffix.lower() == ".safetensors":
+        return safetensors.read_header(file)
     from qconvert.formats.pickled import read_pickle
 
-    return read_pickle(path), {}
+    return read_pickle(file.path), {}
 
 
-def read_weights(folder: Path) -> Weights:
+def read_weights(folder: Path, repo: "Repo | None" = None) -> Weights:
     """Index the headers of all shards. Faults in the files are recorded, not raised."""
     weights = Weights()
+    on_hub = repo.names if repo else set()
     try:
-        names, index = _choose_files(folder, weights.problems)
+        names, index = _choose_files(folder, on_hub, weights.problems)
     except Refusal as refused:
         return Weights(problems=list(refused.problems))
     weights.paths = [folder / name for name in names]
-    if absent := [path.name for path in weights.paths if not path.exists()]:
+    if absent := [name for name in names if name not in on_hub and not os.path.exists(folder / name)]:
         message = f"`{folder}` lacks {len(absent)} of its {len(names)} weight files: {fold_names(absent)}"
         weights.problems.append(Problem("shard-missing", message, "finish the download or copy, then run again"))
     homes: dict[str, str] = {}
     repeated: list[str] = []
-    for name in names:
-        if not (folder / name).exists():
-            continue
+    for name in sorted(set(names).difference(absent)):
         try:
-            stored, metadata = read_tensors(folder / name)
+            stored, metadata = read_tensors(repo.open(name) if repo else folder / name)
             limits.require_within(len(homes) + len(stored), limits.TENSORS, f"the number of tensors in `{folder}`")
         except Refusal as refused:
             weights.problems += refused.problems
+            if repo or refused.problems[0].check == "needs-torch":  # the other shards would fail alike
+                break
             continue
         repeated += (key for key in stored if key in homes)
         homes |= dict.fromkeys(stored, name)
@@ -118,10 +130,10 @@ def read_index(path: Path) -> dict[str, str]:
     return index
 
 
-def _choose_files(folder: Path, problems: list[Problem]) -> tuple[list[str], dict[str, str]]:
+def _choose_files(folder: Path, on_hub: set[str], problems: list[Problem]) -> tuple[list[str], dict[str, str]]:
     """The names of the weight files, and the index if there is one."""
     try:
-        present = {path.name for path in folder.iterdir()}
+        present = {path.name for path in folder.iterdir()} | on_hub
     except OSError as error:
         raise refusal("read-failed", f"cannot list `{folder}`: {error.strerror}", "check the path") from error
     for single in WEIGHT_NAMES:
@@ -144,7 +156,11 @@ def _choose_files(folder: Path, problems: list[Problem]) -> tuple[list[str], dic
             hint = "restore the index, or write a whole folder with `qconvert dequantize`"
             problems.append(Problem("index-missing", message, hint, symptom=f"Error no file named {single}"))
         if names:
-            if stale := sorted(shards.keys() - names):
+            current = {shards[name] for name in names if name in shards}
+            if omitted := sorted(name for name in shards.keys() - names if shards[name] in current):
+                message = f"the index in `{folder}` leaves out {fold_names(omitted)}"
+                problems.append(Problem("index-mismatch", message, "delete the index, or fetch it again"))
+            elif stale := sorted(shards.keys() - names):
                 message = f"`{folder}` has shards left from another save: {fold_names(stale)}"
                 problems.append(Problem("stale-shards", message, "delete them", "warning"))
             return names, index

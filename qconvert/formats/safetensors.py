@@ -19,18 +19,19 @@ from qconvert.plan import Entry, WeightFile
 _FETCH_AGAIN = "download, copy or save the file again"
 
 
-def read_header(path: Path) -> tuple[dict[str, Stored], dict[str, str]]:
+def read_header(source: Path | InputFile) -> tuple[dict[str, Stored], dict[str, str]]:
     """The tensors, in file order, and the metadata. Every tensor is known to lie whole inside the file."""
-    file = open_input(path)
+    file = source if isinstance(source, InputFile) else open_input(source)
     header, data_start = _read_json(file)
-    metadata = header.pop("__metadata__", None) or {}
+    if (metadata := header.pop("__metadata__", None)) is None:
+        metadata = {}
     if not isinstance(metadata, dict) or not all(isinstance(value, str) for value in metadata.values()):
         raise _damaged(file, "its metadata is not all text")
     try:
         "".join([*header, *metadata, *metadata.values()]).encode()
     except UnicodeEncodeError as error:
         raise _damaged(file, "it holds a name that is not Unicode") from error
-    limits.require_within(len(header), limits.TENSORS, f"the number of tensors in `{path}`")
+    limits.require_within(len(header), limits.TENSORS, f"the number of tensors in `{file.path}`")
 
     tensors = [(name, _tensor(file, data_start, name, record)) for name, record in header.items()]
     tensors.sort(key=lambda item: (item[1].offset, item[1].nbytes))
