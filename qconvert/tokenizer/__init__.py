@@ -1,0 +1,16 @@
+"""A model's tokenizer, chat template and stop tokens: read from its folder, and written as GGUF metadata."""
+
+from qconvert.tokenizer.gguf_fields import gguf_metadata, gguf_name, gguf_notes
+from qconvert.tokenizer.reading import load_tokenizer, read_tokenizer
+from qconvert.tokenizer.records import AddedToken, Tokenizer, Vocabulary
+
+__all__ = [
+    "AddedToken",
+    "Tokenizer",
+    "Vocabulary",
+    "gguf_metadata",
+    "gguf_name",
+    "gguf_notes",
+    "load_tokenizer",
+    "read_tokenizer",
+]

@@ -1,0 +1,249 @@
+"""A tokenizer as the `tokenizer.*` keys of a GGUF file, as llama.cpp (src/llama-vocab.cpp) and Ollama read them."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.errors import fold_names, refusal
+from qconvert.tokenizer import splitting
+from qconvert.tokenizer.encoders import malformed
+from qconvert.tokenizer.records import AddedToken, Encoder, Tokenizer, Vocabulary
+from qconvert.tokenizer.sentencepiece_file import BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED
+
+# Markers that tokenizers often forget to flag as special. llama.cpp's converter takes the same ones.
+_LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
+# Control tokens are not shown in generated text, but the parsers of Gemma 4's thinking and tool calls need these.
+_GEMMA4_VISIBLE = {
+    "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
+}  # fmt: skip
+# llama.cpp stops at these by their text, whatever the file says.
+_ALWAYS_STOP = {
+    "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>",
+    "<eos>", "<turn|>", "<|tool_response>", "</s>",
+}  # fmt: skip
+_ROLE_KEYS = {"unk_token": "unknown", "pad_token": "padding", "sep_token": "seperator", "mask_token": "mask"}
+_PHI3_NAME = re.compile("phi(-?)3", re.IGNORECASE)
+
+
+def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, chat: bool = False) -> dict[str, Any]:
+    """The keys for a model whose embedding has `rows` rows. `pre` overrides the name of the splitting rules.
+
+    llama.cpp has one BOS flag and one space flag for plain text and chats alike. Where transformers treats the two
+    differently, the flags reproduce plain text, or with `chat` the ids of `apply_chat_template`.
+    """
+    encoder = _require_encoder(tokenizer)
+    vocabulary = encoder.vocabulary()
+    chat = chat and tokenizer.chat_template is not None
+    model = _model_name(tokenizer, encoder, vocabulary)
+    if pre is not None and (model != "gpt2" or not re.fullmatch(r"[a-z0-9._-]+", pre)):
+        message = f"`{pre}` is not the name of a pre-tokenizer" if model == "gpt2" else "the tokenizer is SentencePiece"
+        raise refusal(
+            "bad-option", message, "`--pre-tokenizer` is for byte-level BPE, and takes a name such as `qwen2`"
+        )
+    tokens, types = _token_table(tokenizer, encoder, vocabulary, rows, model)
+    fields: dict[str, Any] = {"model": model, "tokens": tokens, "token_type": types}
+    if model == "gpt2":
+        fields["pre"] = pre or splitting.byte_level_name(encoder.steps, vocabulary.ignore_merges)
+        fields["merges"] = vocabulary.merges
+    elif model == "gemma4":  # its scores are read but not used
+        fields |= {"merges": vocabulary.merges, "scores": np.full(rows, -1000, np.float32), "add_space_prefix": False}
+    else:
+        prefix = splitting.space_prefix(encoder.steps)
+        add_space = prefix == "always" or (prefix == "first" and not (chat and tokenizer.chat_start_id is not None))
+        fields |= {"pre": "default", "scores": _scores(vocabulary, rows), "add_space_prefix": add_space}
+    fields |= _marker_ids(tokenizer, rows)
+    # Ollama takes a missing flag for true. A tokenizer saved from training may add an EOS, which would end each prompt.
+    fields |= {"add_bos_token": _add_bos(tokenizer, model, chat), "add_eos_token": False}
+    return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | _template_fields(tokenizer)
+
+
+def gguf_name(tokenizer: Tokenizer, name: str) -> str:
+    """`general.name` for a model called `name`.
+
+    llama.cpp drops the white space after control tokens, as Phi-3's tokenizer does, if and only if the name
+    holds `phi-3` or `phi3`. It then fails to load a file that lacks any of Phi-3's four basic tokens.
+    """
+    texts = {token.text for token in tokenizer.added.values()}
+    turn_end = tokenizer.turn_end_id
+    markers = tokenizer.added.values() if turn_end is None else [tokenizer.added[turn_end]]
+    strips = any(token.rstrip for token in markers) and texts >= {"<unk>", "<s>", "</s>", "<|endoftext|>"}
+    if not strips:
+        return _PHI3_NAME.sub(lambda match: match[0][:3] + " 3", name)
+    return name if _PHI3_NAME.search(name) else f"{name} (phi3)"
+
+
+def gguf_notes(tokenizer: Tokenizer, rows: int, *, chat: bool = False) -> list[str]:
+    """Lines for the summary: where llama.cpp will not do as transformers does."""
+    notes = list(tokenizer.notes)
+    if dropped := [token.text for index, token in tokenizer.added.items() if index >= rows]:
+        notes.append(f"tokens that have no row in the embedding are left out: {fold_names(dropped)}")
+    if tokenizer.add_eos:
+        notes.append("the tokenizer appends an end token to every text; prompts in the GGUF file get none")
+    if unheard := _stops_without_a_key(tokenizer, rows)[1:]:
+        notes.append(f"llama.cpp has no room for the stop tokens {fold_names(tokenizer.stops[i] for i in unheard)}")
+    if tokenizer.chat_template is None or tokenizer.encoder is None:
+        return notes
+    if tokenizer.turn_end_id is None:
+        notes.append("the chat template ends the assistant's turn with no token, so chats may need a stop string")
+    if not chat and tokenizer.add_bos and not tokenizer.template_writes_bos:
+        notes.append("llama.cpp starts chats with a BOS, as the tokenizer does for plain text; the template has none")
+    steps = tokenizer.encoder.steps
+    if not splitting.is_byte_level(steps) and splitting.space_prefix(steps) == "first":
+        if chat and tokenizer.chat_start_id is not None:
+            notes.append("chats are tokenized as in training; to do the same for a raw prompt, start it with a space")
+        else:
+            notes.append("llama.cpp adds a space after each control token, which this tokenizer does not")
+    return notes
+
+
+def _require_encoder(tokenizer: Tokenizer) -> Encoder:
+    if tokenizer.encoder is None:
+        raise refusal(
+            "tokenizer-missing",
+            "neither the base nor an adapter has a tokenizer that qconvert can read",
+            "write `tokenizer.json` into the model's folder with `tokenizer.save_pretrained`",
+            expected="`tokenizer.json`, a SentencePiece `tokenizer.model`, or `vocab.json` with `merges.txt`",
+        )
+    return tokenizer.encoder
+
+
+def _model_name(tokenizer: Tokenizer, encoder: Encoder, vocabulary: Vocabulary) -> str:
+    byte_level = splitting.is_byte_level(encoder.steps)
+    if vocabulary.algorithm != "BPE" or not (byte_level or vocabulary.byte_fallback):
+        found = vocabulary.algorithm + (" that cannot spell every byte" if vocabulary.algorithm == "BPE" else "")
+        raise refusal(
+            "unsupported-tokenizer",
+            "qconvert cannot write this kind of tokenizer to GGUF",
+            "run `qconvert merge`, then llama.cpp's `convert_hf_to_gguf.py` on its folder",
+            expected="byte-level BPE, or SentencePiece BPE with byte fallback",
+            found=found,
+        )
+    if byte_level and not vocabulary.merges:
+        raise malformed(encoder.source, "it has no merges")
+    if byte_level:
+        return "gpt2"
+    if not tokenizer.model_type.startswith("gemma4"):
+        return "llama"
+    if not vocabulary.merges or splitting.space_prefix(encoder.steps) != "never":
+        message = "Gemma 4 needs its own `tokenizer.json`, which has merges and adds no space"
+        raise refusal("unsupported-tokenizer", message, "copy the base model's tokenizer files into the folder")
+    return "gemma4"
+
+
+def _token_table(
+    tokenizer: Tokenizer, encoder: Encoder, vocabulary: Vocabulary, rows: int, model: str
+) -> tuple[list[str], NDArray[np.int32]]:
+    """The text and type of each row."""
+    _require_rows(tokenizer, vocabulary, rows)
+    ids = vocabulary.ids
+    texts = dict(zip(ids.values(), ids, strict=True))
+    types = np.full(rows, NORMAL, np.int32)
+    if model != "gpt2":
+        types[[index for byte in range(256) if (index := ids.get(f"<0x{byte:02X}>", rows)) < rows]] = BYTE
+    for index, token in tokenizer.added.items():
+        if index < rows:
+            texts[index], types[index] = _added_entry(token, model, index in tokenizer.stops)
+    spare = [index for index in range(rows) if index not in texts]
+    texts |= {index: f"[PAD{index}]" for index in spare}
+    types[spare] = UNUSED
+    tokens = list(map(texts.__getitem__, range(rows)))
+    if len(set(tokens)) < rows:  # llama.cpp aborts on these
+        repeated = [text for text, count in Counter(tokens).items() if count > 1]
+        raise malformed(encoder.source, f"more than one id has the text {fold_names(repeated)}")
+    try:
+        "".join(tokens).encode()
+    except UnicodeEncodeError as error:
+        raise malformed(encoder.source, "a token is not Unicode") from error
+    return tokens, types
+
+
+def _require_rows(tokenizer: Tokenizer, vocabulary: Vocabulary, rows: int) -> None:
+    """An added token without a row is left out if nothing uses it: text-only Gemma 3 lists an image token."""
+    template = tokenizer.chat_template or ""
+    used = {tokenizer.bos_id, tokenizer.eos_id, tokenizer.turn_end_id}
+    lost = [t.text for i, t in tokenizer.added.items() if i >= rows and (i in used or t.text in template)]
+    if max(vocabulary.ids.values()) >= rows:
+        lost += [text for text, index in vocabulary.ids.items() if index >= rows and index not in tokenizer.added]
+    if lost:
+        raise refusal(
+            "tokens-without-rows",
+            f"the embedding has no rows for {fold_names(lost[:1000])}",
+            "use the tokenizer that the model was trained with; new tokens need their embedding rows saved too",
+            expected=f"at most {rows:,} tokens",
+            found=f"{max([*vocabulary.ids.values(), *tokenizer.added]) + 1:,}",
+        )
+
+
+def _added_entry(token: AddedToken, model: str, stops: bool) -> tuple[str, int]:
+    if model == "gemma4" and token.text in _GEMMA4_VISIBLE:
+        return token.text, USER_DEFINED
+    if token.special or stops or _LOOKS_SPECIAL.fullmatch(token.text):
+        return token.text, CONTROL
+    if model == "gemma4" and not token.text.strip(splitting.SPACE):  # merges build the runs of spaces
+        return token.text, NORMAL
+    # llama.cpp matches and prints a user-defined token as raw text.
+    return token.text.replace(splitting.SPACE, " ") if model == "llama" else token.text, USER_DEFINED
+
+
+def _scores(vocabulary: Vocabulary, rows: int) -> NDArray[np.float32]:
+    """SentencePiece joins the pair whose piece scores highest, so a piece's score is minus its first merge's rank."""
+    if vocabulary.scores is not None:
+        return np.array((vocabulary.scores + [-1000.0] * rows)[:rows], np.float32)
+    count, find = len(vocabulary.merges), vocabulary.ids.get
+    made = np.fromiter((find(merge.replace(" ", "", 1), rows) for merge in vocabulary.merges), np.intp, count)
+    ranks = np.full(rows + 1, count, np.intp)
+    np.minimum.at(ranks, np.minimum(made, rows), np.arange(count))
+    return (-ranks[:rows]).astype(np.float32)
+
+
+def _marker_ids(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
+    """Each id is stated, since the defaults are ordinary tokens: 11 in llama.cpp, 0 and 106 in Ollama."""
+    stops = [index for index in tokenizer.stops if index < rows]
+    if not stops:
+        hint = "set `eos_token` in `tokenizer_config.json`"
+        raise refusal("eos-missing", "the model's files name no token that ends a text", hint)
+    eos = stops[0] if tokenizer.eos_id is None else tokenizer.eos_id
+    ids = {key: tokenizer.special_ids.get(role, rows) for role, key in _ROLE_KEYS.items()}
+    ids |= {"bos": tokenizer.special_ids.get("bos_token", eos), "eos": eos, "eot": stops[0]}
+    ids["eom"] = next(iter(_stops_without_a_key(tokenizer, rows)), rows)
+    return {f"{key}_token_id": index for key, index in ids.items() if index < rows} | {"eos_token_ids": stops}
+
+
+def _stops_without_a_key(tokenizer: Tokenizer, rows: int) -> list[int]:
+    """Ollama reads a list of stop ids. llama.cpp reads only `eos`, `eot` and `eom`."""
+    others = [index for index in tokenizer.stops if index < rows][1:]
+    return [index for index in others if index != tokenizer.eos_id and tokenizer.stops[index] not in _ALWAYS_STOP]
+
+
+def _add_bos(tokenizer: Tokenizer, model: str, chat: bool) -> bool:
+    """With the flag on, llama.cpp takes the template's BOS off and adds its own."""
+    if model == "gemma4":  # llama.cpp forces the flag on; Ollama 0.24 obeys it, and its renderer writes a BOS too
+        return not tokenizer.template_writes_bos
+    return tokenizer.add_bos and (tokenizer.template_writes_bos or not chat)
+
+
+def _template_fields(tokenizer: Tokenizer) -> dict[str, Any]:
+    templates = {re.sub("[^A-Za-z0-9]", "_", name): text for name, text in tokenizer.chat_templates.items()}
+    fields: dict[str, Any] = {
+        "tokenizer.chat_template" + ("" if name == "default" else f".{name}"): _self_contained(text, tokenizer)
+        for name, text in templates.items()
+    }
+    named = [name for name in templates if name != "default"]
+    return fields | ({"tokenizer.chat_templates": named} if named else {})
+
+
+def _self_contained(template: str, tokenizer: Tokenizer) -> str:
+    """transformers gives a template every special token as a variable. llama.cpp gives only its BOS and EOS."""
+    lacking = {role: text for role, text in tokenizer.special_tokens.items() if role not in ("bos_token", "eos_token")}
+    lacking |= {role: "" for role in ("bos_token", "eos_token") if role not in tokenizer.special_tokens}
+    words = set(re.findall(r"\w+", template))
+    settings = [
+        f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"
+        for role, text in lacking.items()
+        if role in words
+    ]
+    return "".join(settings) + template

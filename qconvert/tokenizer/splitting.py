@@ -1,0 +1,112 @@
+"""How text is cut up before BPE, in llama.cpp's terms.
+
+A GGUF file stores no rules, only a name (`tokenizer.ggml.pre`) that selects rules built into llama.cpp's
+src/llama-vocab.cpp. Its converter finds the name from a hash of token ids, which any added token can change.
+Here the rules themselves are compared.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from qconvert.errors import refusal
+
+SPACE = "▁"  # SentencePiece's stand-in for a space
+
+_SUFFIXES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+
+_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_LLAMA3 = "|".join([_SUFFIXES, _LEAD + r"\p{L}+", r"\p{N}{1,3}", r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+_QWEN2 = "|".join([_SUFFIXES, _LEAD + r"\p{L}+", _DIGIT, r" ?[^\s\p{L}\p{N}]+[\r\n]*", _SPACES])
+_QWEN35 = "|".join([_SUFFIXES, _LEAD + r"[\p{L}\p{M}]+", _DIGIT, r" ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*", _SPACES])
+_BY_CASE = [f"{_LEAD}{_UPPER}*{_LOWER}+", f"{_LEAD}{_UPPER}+{_LOWER}*"]
+_SIGNS = r" ?[^\s\p{L}\p{N}]+[\r\n/]*"
+_TEKKEN = "|".join([*_BY_CASE, _DIGIT, _SIGNS, _SPACES])
+_GPT4O = "|".join([*(f"{word}{_SUFFIXES}?" for word in _BY_CASE), r"\p{N}{1,3}", _SIGNS, _SPACES])
+
+# (the patterns in the order applied, ignore_merges): the name
+_NAMES = {
+    ((_GPT2,), False): "gpt-2",
+    ((_DIGIT, _GPT2), False): "smollm",
+    ((_LLAMA3,), True): "llama-bpe",
+    ((_LLAMA3,), False): "dbrx",  # Phi-4 too
+    ((_QWEN2,), False): "qwen2",
+    ((_QWEN35,), False): "qwen35",
+    ((_TEKKEN,), True): "tekken",
+    ((_GPT4O,), False): "gpt-4o",  # Phi-4-mini
+}
+KNOWN_NAMES = tuple(_NAMES.values())
+# These match every character, so keeping only the matches, as Phi-4 asks, equals splitting at them.
+_EXHAUSTIVE = {_GPT2, _LLAMA3, _QWEN2, _QWEN35, _TEKKEN, _GPT4O}
+
+
+def is_byte_level(steps: list[dict[str, Any]]) -> bool:
+    return any(step["type"] == "ByteLevel" for step in steps)
+
+
+def byte_level_name(steps: list[dict[str, Any]], ignore_merges: bool) -> str:
+    patterns: list[str] = []
+    for step in steps:
+        match step:
+            case {"type": "NFC"}:  # llama.cpp has no such step; text is nearly always composed already
+                pass
+            case {"type": "Digits", "individual_digits": True}:
+                patterns.append(_DIGIT)
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Isolated"}:
+                patterns.append(_escaped(pattern))
+            case {"type": "Split", "pattern": {"Regex": str(pattern)}, "behavior": "Removed", "invert": True} if (
+                _escaped(pattern) in _EXHAUSTIVE
+            ):
+                patterns.append(_escaped(pattern))
+            case {"type": "ByteLevel", "add_prefix_space": False}:
+                patterns += [_GPT2] if step.get("use_regex", True) else []
+            case _:
+                patterns.append(json.dumps(step))
+    if name := _NAMES.get((tuple(patterns), ignore_merges)):
+        return name
+    found = " then ".join(f"`{pattern[:300]}`" for pattern in patterns[:4]) or "no splitting"
+    raise refusal(
+        "unknown-pre-tokenizer",
+        "the tokenizer splits text by rules that qconvert cannot name for llama.cpp",
+        "if llama.cpp has these rules, give their `tokenizer.ggml.pre` name with `--pre-tokenizer`",
+        expected="the rules of " + ", ".join(KNOWN_NAMES),
+        found=f"{found}, with `ignore_merges` {json.dumps(ignore_merges)}",
+    )
+
+
+def space_prefix(steps: list[dict[str, Any]]) -> Literal["never", "first", "always"]:
+    """Where a SentencePiece tokenizer adds a space: before the text, or after each added token as well."""
+    prefix: Literal["never", "first", "always"] = "never"
+    for step in steps:
+        match step:
+            case {"type": "Prepend", "prepend": "▁"}:
+                prefix = "always"
+            case {"type": "Metaspace", "replacement": "▁"}:
+                scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never")
+                if prefix == "never" and scheme != "never":
+                    prefix = "first" if scheme == "first" else "always"
+            case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
+                pass
+            case {"type": "Split", "pattern": {"String": " "}}:  # Gemma's, after every space has been replaced
+                pass
+            case _:
+                message = f"the tokenizer has a `{step['type']}` step, which llama.cpp's SentencePiece lacks"
+                raise refusal("unsupported-tokenizer", message, "use `qconvert merge`, and serve the folder")
+    return prefix
+
+
+def steps_of_class(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Without tokenizer.json, the rules are those that transformers builds into the tokenizer's class."""
+    name = str(settings.get("tokenizer_class") or "GPT2Tokenizer").removesuffix("Fast")
+    byte_level = {"type": "ByteLevel", "add_prefix_space": settings.get("add_prefix_space") is True, "use_regex": False}
+    pattern = {"GPT2Tokenizer": _GPT2, "Qwen2Tokenizer": _QWEN2, "Qwen3_5Tokenizer": _QWEN35}.get(name)
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} if pattern else {"type": name}
+    return [split, byte_level]
+
+
+def _escaped(pattern: str) -> str:
+    return pattern.replace("\r", r"\r").replace("\n", r"\n")
