@@ -1,13 +1,25 @@
 """An adapter folder, read and checked as far as is possible without its base."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from qconvert.adapters import fields, mlx, peft
+from qconvert.adapters.edits import Edits
+from qconvert.adapters.settings import Settings, read_settings
+from qconvert.errors import fold_names, refusal
+from qconvert.formats.folder import read_tensors
 from qconvert.formats.json_file import read_json
-from qconvert.formats.safetensors import read_header
 from qconvert.formats.stored import InputFile
 from qconvert.tensor import Tensor
+
+MLX_WEIGHTS = "adapters.safetensors"
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", MLX_WEIGHTS)  # the first one present is read
+
+_FACTOR = re.compile(r"\.lora_(embedding_)?[ABab](?!(\.[^.]+)?\.bias$)(\.|$)")
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)
@@ -19,15 +31,73 @@ class Adapter:
     revision: str | None  # of that base
     tensors: dict[str, Tensor]  # by their keys in the file
     files: tuple[InputFile, ...]
+    settings: Settings
+    edits: Edits
 
 
 def is_adapter(folder: Path) -> bool:
-    return (folder / "adapter_config.json").is_file()
+    """Also true of weights that have lost their config, which `open_adapter` then explains."""
+    if (folder / "adapter_config.json").is_file():
+        return True
+    return not (folder / "config.json").exists() and any((folder / name).is_file() for name in WEIGHT_FILES)
 
 
 def open_adapter(folder: Path, label: str) -> Adapter:
+    if not (folder / "adapter_config.json").exists():
+        message = f"`{label}` has no `adapter_config.json`, which holds an adapter's scale"
+        raise refusal("adapter-config", message, "give the folder that training saved, or copy the file from there")
     config = read_json(folder / "adapter_config.json")
-    tensors, _ = read_header(folder / "adapter_model.safetensors")
-    files = tuple({tensor.file for tensor in tensors.values()})
-    base, revision = config.get("base_model_name_or_path"), config.get("revision")
-    return Adapter(label, folder, config, base, revision, dict(tensors), files)
+    from_mlx = "peft_type" not in config and ("lora_parameters" in config or (folder / MLX_WEIGHTS).exists())
+    settings = Settings() if from_mlx else read_settings(config)
+    base = fields.text(config, "model" if from_mlx else "base_model_name_or_path") or None
+    revision = fields.text(config, "revision") or None
+
+    names = [MLX_WEIGHTS] if from_mlx else WEIGHT_FILES
+    path = next((folder / name for name in names if (folder / name).exists()), None)
+    if path is None:
+        message = f"`{label}` has an `adapter_config.json` but no `{names[0]}`"
+        raise refusal("adapter-empty", message, "copy or download the adapter's weights into that folder")
+    stored, _ = read_tensors(path)
+    tensors: dict[str, Tensor] = dict(stored)
+    _refuse_hollow(tensors, path)
+    edits = mlx.read_edits(tensors, config) if from_mlx else peft.read_edits(tensors, settings)
+    _refuse_untrained(edits, label)
+    files = tuple({tensor.file for tensor in stored.values()})
+    return Adapter(label, folder, config, base, revision, tensors, files, settings, edits)
+
+
+def _refuse_hollow(tensors: Mapping[str, Tensor], path: Path) -> None:
+    if not tensors:
+        hint = (
+            "use a `checkpoint-N` folder, or save again: this happens when a script saves after merging or "
+            "`torch.compile`, or overrides `state_dict`"
+        )
+        raise refusal("adapter-empty", f"`{path}` holds no tensors", hint)
+    factors = {key: tensor for key, tensor in tensors.items() if _FACTOR.search(key)}
+    if flat := [
+        key for key, tensor in tensors.items() if not tensor.size or (key in factors and len(tensor.shape) < 2)
+    ]:
+        message = f"the adapter was saved while partitioned by DeepSpeed ZeRO-3 or FSDP: {fold_names(flat)} are flat"
+        hint = (
+            "recover it with the checkpoint's `zero_to_fp32.py`, or save again with the weights gathered "
+            "(`stage3_gather_16bit_weights_on_model_save`, or FSDP's `FULL_STATE_DICT`)"
+        )
+        raise refusal("adapter-partitioned", message, hint)
+    # Of the tensors in a saved module, only counters and index buffers are rightly integers.
+    if packed := [key for key, t in tensors.items() if t.dtype not in _FLOATS and (key in factors or t.dtype != "I64")]:
+        message = f"the adapter holds packed or integer weights: {fold_names(packed)}"
+        hint = "save only the adapter, with `save_pretrained`, and keep `modules_to_save` out of quantization"
+        raise refusal("adapter-packed", message, hint)
+
+
+def _refuse_untrained(edits: Edits, label: str) -> None:
+    if edits.tokens or any(saved.trained for saved in edits.saved):
+        return
+    zeros = [lora.zero for lora in edits.loras] + [lora.zero for lora in edits.parameter_loras]
+    if not zeros:
+        message = f"`{label}` holds no LoRA tensors, only {fold_names(saved.name for saved in edits.saved)}"
+        raise refusal("adapter-empty", message, "use a `checkpoint-N` folder, or save the PEFT model again")
+    if all(zeros):
+        message = f"every update in `{label}` is zero, so the result would be the base"
+        hint = "it was saved before training, or no gradient reached it: use a later checkpoint"
+        raise refusal("adapter-zero", message, hint)

@@ -1,49 +1,78 @@
-"""Merging adapters into a checkpoint."""
+"""Merging adapters into a checkpoint. Nothing large is read: tensors are wrapped, and computed when written."""
 
 import math
-import re
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qconvert import views
+from qconvert.adapters import structure
 from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.bind import Binder
+from qconvert.adapters.dora import DoraMerged, DoraUpdate
+from qconvert.adapters.draft import Draft, Term
+from qconvert.adapters.factors import total
+from qconvert.adapters.record import with_record
+from qconvert.adapters.replace import replace_rows, replace_tensors
+from qconvert.adapters.vocabulary import Vocabulary
 from qconvert.checkpoint import Checkpoint
-from qconvert.errors import fold_names, refusal
-from qconvert.lowrank import LowRank, Merged
+from qconvert.errors import refusal
+from qconvert.lowrank import Merged
 from qconvert.tensor import Tensor
 
 
 def merge_adapters(
     checkpoint: Checkpoint, adapters: Sequence[Adapter], weights: Sequence[float] | None = None
 ) -> Checkpoint:
-    tensors = dict(checkpoint.tensors)
-    names = {_plain(name): name for name in tensors}
-    for adapter, weight in zip(adapters, weights or [1.0] * len(adapters), strict=True):
-        unused = dict(adapter.tensors)
-        for key in adapter.tensors:
-            module = key.removeprefix("base_model.model.").removesuffix(".lora_A.weight")
-            if name := names.get(_plain(module + ".weight")):
-                a, b = unused.pop(key), unused.pop(key.replace("lora_A", "lora_B"))
-                if (b.rows, a.width) != tensors[name].shape:
-                    raise refusal("adapter-shape", f"adapter does not fit `{name}`")
-                patterns = adapter.config.get("alpha_pattern") or {}
-                matching = (alpha for text, alpha in patterns.items() if re.match(rf"(.*\.)?({text})$", module))
-                alpha = next(matching, adapter.config["lora_alpha"])
-                scale = weight * alpha / (math.sqrt(a.rows) if adapter.config.get("use_rslora") else a.rows)
-                tensors[name] = Merged(tensors[name], _update(a, b, scale))
-        if unused:
-            raise refusal("adapter-unmatched", f"the base has no place for {fold_names(unused)}")
+    """Every tensor of every adapter is used, or the merge is refused. Each weight scales its adapter's updates."""
+    weights = _checked(weights or [1.0] * len(adapters), len(adapters))
+    if not adapters:
+        return checkpoint
+    metadata = with_record(checkpoint, adapters, weights)
+    draft = Draft(checkpoint)
+    structure.replicate_layers(draft, adapters)
+    heads = [name for adapter in adapters for name in structure.fit_classifier(draft, adapter)]
+
+    vocabulary = Vocabulary(draft)
+    replace_tensors(draft, vocabulary, adapters)
+    replace_rows(draft, vocabulary, adapters)
+    vocabulary.resize()
+    for adapter, weight in zip(adapters, weights, strict=True):
+        Binder(draft, vocabulary, adapter, weight).bind()
+        if weight != 1 and (adapter.edits.tokens or any(saved.trained for saved in adapter.edits.saved)):
+            draft.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
+    draft.refuse_faults()
+    heads += vocabulary.settle()
+
+    for name, terms in draft.terms.items():
+        draft.tensors[name] = _merged(draft.tensors[name], terms)
+    if heads:
+        structure.add_backbone_prefix(draft, adapters, heads)
     return replace(
         checkpoint,
-        tensors=tensors,
+        config=draft.config,
+        tensors=draft.tensors,
+        metadata=metadata,
         files=(*checkpoint.files, *(file for adapter in adapters for file in adapter.files)),
-        adapter_folders=tuple(adapter.folder for adapter in adapters),
-        adapter_labels=tuple(adapter.label for adapter in adapters),
+        adapter_folders=(*checkpoint.adapter_folders, *(adapter.folder for adapter in adapters)),
+        adapter_labels=(*checkpoint.adapter_labels, *(adapter.label for adapter in adapters)),
+        notes=(*checkpoint.notes, *draft.notes),
     )
 
 
-def _plain(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in ("model", "language_model", "vision_model"))
+def _checked(weights: Sequence[float], count: int) -> list[float]:
+    if len(weights) != count:
+        message = "the number of weights is not the number of adapters"
+        hint = "give one `--weight` for each `--adapter`, in the same order, or none"
+        raise refusal("adapter-weights", message, hint, expected=str(count), found=str(len(weights)))
+    if not all(math.isfinite(weight) and abs(weight) < 1e30 for weight in weights):
+        raise refusal("adapter-weights", "an adapter's weight is not a finite number", "give a number such as 0.5")
+    return [float(weight) for weight in weights]
 
 
-def _update(a: Tensor, b: Tensor, scale: float) -> LowRank:
-    return LowRank((b.rows, a.width), a.rows, lambda _: b.array() * scale, lambda _: a.array())
+def _merged(base: Tensor, terms: Sequence[Term]) -> Merged:
+    """A convolution's update is computed as a matrix, and viewed in the weight's shape."""
+    if not any(term.magnitude for term in terms):
+        update = total([term.factors.scaled(term.weight) for term in terms]).tensor()
+        return Merged(base, update if update.shape == base.shape else views.reshape(update, base.shape))
+    change = DoraUpdate(views.reshape(base, terms[0].factors.shape), terms)
+    return DoraMerged(base, change) if change.shape == base.shape else Merged(base, views.reshape(change, base.shape))

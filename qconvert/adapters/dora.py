@@ -1,0 +1,105 @@
+"""DoRA: a low-rank update, after which each output's weights are brought to a trained length."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from qconvert.adapters.draft import Term
+from qconvert.adapters.factors import Factors, total
+from qconvert.dtypes import Floats
+from qconvert.lowrank import LowRank, Merged
+from qconvert.memory import recent, scratch
+from qconvert.tensor import Tensor
+
+
+class DoraUpdate(Tensor):
+    """The whole change that several terms, one or more of them DoRA, make to a matrix.
+
+    Term k has the update Δ and the gain g = magnitude / ‖base + Δ‖, or 1. As in PEFT's forward pass, it turns the
+    running W into g·(W + Δ); its weight scales that step. The result is the base times a gain, plus `low_rank`.
+    """
+
+    def __init__(self, base: Tensor, terms: Sequence[Term]) -> None:
+        super().__init__(base.shape, "F32")
+        self._base, self._terms = base, terms
+        self._unscaled = [Merged(base, term.factors.tensor()) for term in terms]
+        self.low_rank: LowRank = total([self._with_gains(index) for index in range(len(terms))]).tensor()
+
+    def read_into(self, start: int, out: Floats) -> None:
+        self.read_merged_into(start, out)
+        base = scratch("dora", out.shape, np.float32)
+        self._base.read_into(start, base)
+        out -= base
+
+    def read_merged_into(self, start: int, out: Floats) -> None:
+        rows, first = slice(start, start + len(out)), self._terms[0]
+        if len(self._terms) == 1 and first.weight == 1 and first.magnitude and not first.by_column:
+            # The usual case needs no other pass: a tile holds all that its rows' lengths depend on.
+            self._unscaled[0].read_into(start, out)
+            out *= _ratio(recent(first.magnitude, first.magnitude.array)[rows], np.einsum("ij,ij->i", out, out))[
+                :, None
+            ]
+            return
+        self._base.read_into(start, out)
+        for by_column in {term.by_column for term in self._terms if term.magnitude}:
+            gain = self._carried(0, by_column)
+            out *= gain if by_column else gain[rows, None]
+        self.low_rank.read_into(start, out, add=True)
+
+    def _gain(self, index: int) -> Floats:
+        """One term's g, at the cost of a pass over the matrix."""
+        term, source = self._terms[index], self._unscaled[index]
+
+        def compute() -> Floats:
+            assert term.magnitude
+            squares = np.zeros(term.magnitude.size)
+            for start, stop in source.tiles(1 << 18):
+                tile = scratch("dora-lengths", (stop - start, self.width), np.float32)
+                source.read_into(start, tile)
+                if term.by_column:
+                    squares += np.einsum("ij,ij->j", tile, tile)
+                else:
+                    squares[start:stop] = np.einsum("ij,ij->i", tile, tile)
+            return _ratio(term.magnitude.array(), squares.astype(np.float32))
+
+        return recent((self, "gain", index), compute)
+
+    def _carried(self, first: int, by_column: bool) -> Floats:
+        """What the terms from `first` on multiply the rows, or the columns, of all before them by."""
+        gain = np.ones(self.width if by_column else self.rows, np.float32)
+        for index, term in enumerate(self._terms[first:], first):
+            if term.magnitude and term.by_column == by_column:
+                gain *= 1 + term.weight * (self._gain(index) - 1)
+        return gain
+
+    def _with_gains(self, index: int) -> Factors:
+        term = self._terms[index]
+        factors = term.factors.scaled(term.weight)
+
+        def gain(by_column: bool) -> Floats:
+            later = self._carried(index + 1, by_column)
+            return later * self._gain(index) if term.magnitude and term.by_column == by_column else later
+
+        return Factors(
+            self.shape,
+            factors.rank,
+            lambda _: factors.left(0) * gain(False)[:, None],
+            lambda _: factors.right(0) * gain(True),
+        )
+
+
+class DoraMerged(Merged):
+    """`base + update` without reading the base for each of them."""
+
+    def __init__(self, base: Tensor, update: DoraUpdate) -> None:
+        super().__init__(base, update)
+        self._update = update
+
+    def read_into(self, start: int, out: Floats) -> None:
+        self._update.read_merged_into(start, out)
+
+
+def _ratio(magnitudes: Floats, squares: Floats) -> Floats:
+    """Weights that are all zero have no direction, and stay zero."""
+    ratio: Floats = np.divide(magnitudes, np.sqrt(squares), out=np.zeros_like(squares), where=squares != 0)
+    return ratio

@@ -1,0 +1,82 @@
+"""What an adapter does to a model, whichever program saved it. Names are those of the model in memory."""
+
+from dataclasses import dataclass, field
+
+from qconvert.adapters.factors import Factors
+from qconvert.errors import Refusal, refusal
+from qconvert.tensor import Tensor
+
+_SAVE_AGAIN = "save the adapter again, or use an earlier checkpoint"
+
+
+@dataclass(frozen=True)
+class Lora:
+    """A low-rank update to a module's weight."""
+
+    module: str
+    factors: Factors  # [out, in] with the scale folded in; [tokens, width] for an embedding
+    zero: bool
+    kernel: tuple[int, ...] = ()  # a convolution's [in, k...], which the factors flatten
+    embedding: bool = False
+    magnitude: Tensor | None = None  # DoRA's
+    by_column: bool = False  # whether the magnitudes belong to columns
+    bias: Tensor | None = None  # added to the module's bias, with the scale folded in
+    reaches_head: bool = False  # whether a tied head saw this embedding update too
+
+
+@dataclass(frozen=True)
+class ParameterLora:
+    """PEFT's `target_parameters`. The keys name only the module, so it takes the base to find the parameter."""
+
+    module: str
+    depth: int  # of nesting among the module's wrappers; the deepest was applied first
+    a: Tensor
+    b: Tensor
+    zero: bool
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A whole tensor that replaces the base's."""
+
+    name: str
+    tensor: Tensor
+    trained: bool  # or else a frozen copy, such as PEFT saves of a resized embedding
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """Trained rows that replace those of an embedding or head."""
+
+    module: str
+    indices: list[int]
+    rows: Tensor
+
+
+@dataclass(frozen=True)
+class Edits:
+    loras: list[Lora] = field(default_factory=list)
+    parameter_loras: list[ParameterLora] = field(default_factory=list)
+    saved: list[Saved] = field(default_factory=list)
+    tokens: list[Tokens] = field(default_factory=list)
+
+
+def is_zero(tensor: Tensor) -> bool:
+    """The first row settles it for a trained factor."""
+    return not tensor.read(0, 1).any() and not any(tensor.read(*tile).any() for tile in tensor.tiles())
+
+
+def take(roles: dict[str, Tensor], module: str, role: str) -> Tensor:
+    """Remove one of a module's tensors, which has to be there."""
+    if role not in roles:
+        raise incomplete(f"{module}.{role}")
+    return roles.pop(role)
+
+
+def incomplete(key: str) -> Refusal:
+    return refusal("adapter-incomplete", f"the adapter lacks `{key}`", _SAVE_AGAIN)
+
+
+def misfit(module: str, found: str) -> Refusal:
+    message = f"the adapter's tensors for `{module}` do not fit each other"
+    return refusal("adapter-damaged", message, _SAVE_AGAIN, found=found)

@@ -1,0 +1,204 @@
+"""Mixtures of experts, where training and the checkpoint may each keep experts fused or apart.
+
+Fused, `gate_up_proj` is [experts, 2·inner, hidden] with the gate's rows first and `down_proj` is
+[experts, hidden, inner]; some models store both transposed. Apart, they are `experts.N.gate_proj.weight` and so on.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from qconvert import limits
+from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.draft import Draft
+from qconvert.adapters.edits import ParameterLora, misfit
+from qconvert.adapters.factors import Factors, product, stack
+from qconvert.adapters.names import ends_with
+from qconvert.dtypes import Floats
+from qconvert.errors import refusal, show_shape
+from qconvert.memory import recent
+
+_HALVES = ("gate_proj", "up_proj")
+_ONE_EXPERT = re.compile(r"(.*experts)\.(?:(\d{1,6})\.(\w+)|(\w+_proj)s\.(\d{1,6}))")  # the second is Unsloth's gpt-oss
+_INPUT_FIRST = ("gpt_oss", "aria", "ergo", "openai_privacy_filter")  # [experts, in, out], and flagged so for PEFT
+_RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev)?")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where the base keeps one parameter of a module."""
+
+    shape: tuple[int, ...]  # of the parameter
+    names: Sequence[Sequence[str]]  # for each expert, its tensor or its two halves; or one whole tensor
+    whole: bool
+
+    def spread(self, factors: Factors) -> Iterator[tuple[str, Factors]]:
+        for index, names in enumerate(self.names):
+            part = factors if self.whole else factors.expert(index)
+            for which, name in enumerate(names):
+                yield name, part.half(which) if len(names) == 2 else part
+
+
+def find_place(draft: Draft, module: str, parameter: str) -> Place | None:
+    if name := draft.find(f"{module}.{parameter}") or draft.find(f"{module}.{parameter}.weight"):
+        return Place(draft.tensors[name].shape, [[name]], whole=True)
+    pieces = _HALVES if parameter == "gate_up_proj" else (parameter,)
+    if len(pieces) == 2 and all(found := [draft.find(f"{module}.{piece}.weight") for piece in pieces]):
+        names = [str(name) for name in found]  # MLX stacks each projection on its own
+        shape = draft.tensors[names[0]].shape
+        return Place((shape[0], 2 * shape[1], shape[2]), [names], whole=True) if len(shape) == 3 else None
+    experts: list[list[str]] = []
+    while all(found := [draft.find(f"{module}.{len(experts)}.{piece}.weight") for piece in pieces]):
+        experts.append([str(name) for name in found])
+    if not experts:
+        return None
+    first = draft.tensors[experts[0][0]]
+    return Place((len(experts), len(pieces) * first.rows, first.width), experts, whole=False)
+
+
+def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Factors, bool]]:
+    """For PEFT's `target_parameters`: each tensor's name, its update, and whether that is zero."""
+    modules: dict[str, list[ParameterLora]] = defaultdict(list)
+    for lora in adapter.edits.parameter_loras:
+        if len(lora.a.shape) != 2 or len(lora.b.shape) > 3 or lora.b.size != lora.b.shape[0] * lora.a.rows:
+            raise misfit(lora.module, f"{show_shape(lora.a.shape)} and {show_shape(lora.b.shape)}")
+        modules[lora.module].append(lora)
+    for module, loras in modules.items():
+        pairs = _pair_up(draft, adapter, module, loras)
+        # PEFT lays out all of a module's factors alike, so an oblong parameter shows the way of a square one.
+        oblong = [(lora, place.shape) for lora, _, place in pairs if len(place.shape) == 3]
+        shown = {shape[2] == lora.a.width for lora, shape in oblong if shape[1] != shape[2]}
+        if draft.model_type.startswith("qwen3_vl_moe"):
+            shown = set()  # transformers transposes its oblong stacks on loading, and not its square ones
+        for lora, parameter, place in pairs:
+            if len(place.shape) == 2:
+                factors = product(lora.b, lora.a)
+            else:
+                layouts = adapter.settings.b_layouts
+                grouped = len(lora.b.shape) == 3 or layouts.get(parameter, layouts.get("")) == "grouped_by_expert"
+                factors = _stacked(lora, place.shape[0], grouped)
+                square = place.shape[1] == place.shape[2]
+                if not (
+                    (min(shown) if shown else _is_direct(draft, adapter)) if square else factors.shape == place.shape
+                ):
+                    factors = factors.transposed()
+            limits.require_within(factors.rank, limits.RANK, f"the rank of `{module}`")
+            scale = adapter.settings.scale(f"{module}.{parameter}", factors.rank)
+            yield from ((name, part, lora.zero) for name, part in place.spread(factors.scaled(scale)))
+
+
+def _pair_up(
+    draft: Draft, adapter: Adapter, module: str, loras: list[ParameterLora]
+) -> list[tuple[ParameterLora, str, Place]]:
+    """Wrappers nest in the order in which the module registers its parameters, down projections last."""
+    parameters = {target.rpartition(".")[2]: None for target in adapter.settings.target_parameters}
+    places = {
+        parameter: place
+        for parameter in sorted(parameters, key=lambda name: (name.startswith("down"), name))
+        if any(ends_with(f"{module}.{parameter}", target) for target in adapter.settings.target_parameters)
+        and (place := find_place(draft, module, parameter))
+    }
+    pairs = []
+    for lora in sorted(loras, key=lambda lora: -lora.depth):
+        if not places:
+            draft.unmatched(module, adapter)
+            break
+        # Over bitsandbytes' own wrappers the order is alphabetical instead, which the shapes give away.
+        fitting = [parameter for parameter, place in places.items() if _fits(lora, place.shape)]
+        parameter = next(iter(fitting or places))
+        place = places.pop(parameter)
+        if fitting:
+            pairs.append((lora, parameter, place))
+        else:
+            experts = lora.a.rows // max(
+                1, int(adapter.settings.ranks.get(f"{module}.{parameter}", adapter.settings.rank))
+            )
+            needed = (experts, lora.b.shape[0], lora.a.width)[-max(2, len(place.shape)) :]
+            draft.misshapen(f"{module}.{parameter}", needed, adapter, place.shape)
+    return pairs
+
+
+def _fits(lora: ParameterLora, shape: tuple[int, ...]) -> bool:
+    sides = (lora.b.shape[0], lora.a.width)
+    if len(shape) == 3:
+        return shape[0] > 0 and lora.a.rows % shape[0] == 0 and shape[1:] in (sides, sides[::-1])
+    return shape == sides and len(lora.b.shape) == 2
+
+
+def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> Factors:
+    """A is [experts·rank, x], expert by expert. B is [y, rank·experts], interleaved, or else grouped as A is."""
+    a, b = lora.a, lora.b
+    rank, rows = a.rows // experts, b.shape[0]
+
+    def left(index: int) -> Floats:
+        values = recent(b, b.array)
+        return values.reshape(rows, experts, rank)[:, index].copy() if grouped else values[:, index::experts].copy()
+
+    return Factors((experts, rows, a.width), rank, left, lambda index: a.read(index * rank, (index + 1) * rank))
+
+
+def _is_direct(draft: Draft, adapter: Adapter) -> bool:
+    """Whether B·A is a square expert's update as stored, or its transpose. That changed twice in PEFT."""
+    version = adapter.settings.peft_version
+    if not version:
+        return False
+    match = _RELEASE.match(version)
+    release = tuple(map(int, match.group(1, 2, 3))) if match else ()
+    if not match or (match[4] and (0, 18, 1) < release <= (0, 19, 1)):
+        message = f"PEFT `{version[:80]}` may have stored the updates of square experts either way round"
+        hint = (
+            "set `peft_version` in `adapter_config.json` to the release that it behaved like: 0.18.1, 0.19.0 or 0.19.1"
+        )
+        raise refusal("adapter-ambiguous", message, hint)
+    input_first = draft.model_type in _INPUT_FIRST
+    return input_first if release == (0, 19, 0) else release > (0, 19, 0) and not input_first
+
+
+class Regrouping:
+    """LoRA on experts that the base keeps under other names: single ones that it fuses, or MLX's stacks."""
+
+    def __init__(self, draft: Draft, adapter: Adapter) -> None:
+        self._draft, self._adapter = draft, adapter
+        self._singles: dict[tuple[str, str], dict[int, Factors]] = defaultdict(dict)
+        self._stacks: dict[tuple[str, str], Factors] = {}
+
+    def accept(self, module: str, factors: Factors) -> bool:
+        if len(factors.shape) == 3:
+            owner, _, projection = module.rpartition(".")
+            self._stacks[owner, projection] = factors
+        elif match := _ONE_EXPERT.fullmatch(module):
+            projection = self._draft.names.plain(f"experts.{match[3] or match[4]}").removeprefix("experts.")
+            self._singles[match[1], projection][int(match[2] or match[5])] = factors
+        else:
+            return False
+        return True
+
+    def bind(self) -> Iterator[tuple[str, Factors]]:
+        draft = self._draft
+        for owner, projection in (*self._singles, *self._stacks):
+            singles = self._singles.get((owner, projection))
+            place, half = find_place(draft, owner, projection), None
+            if not place and projection in _HALVES and draft.model_type != "gpt_oss":  # which interleaves them
+                place, half = find_place(draft, owner, "gate_up_proj"), _HALVES.index(projection)
+            if not place or len(place.shape) != 3 or (singles and (not place.whole or max(singles) >= place.shape[0])):
+                for index in singles or [None]:
+                    draft.unmatched(
+                        f"{owner}.{projection}" if index is None else f"{owner}.{index}.{projection}", self._adapter
+                    )
+                continue
+            if singles and len({factors.shape for factors in singles.values()}) > 1:
+                raise misfit(f"{owner}.{projection}", "experts of different shapes")
+            factors = stack(singles, place.shape[0]) if singles else self._stacks[owner, projection]
+            factors = factors if half is None else factors.as_half(half)
+            input_first = draft.model_type.startswith((*_INPUT_FIRST, "llama4"))
+            if (
+                place.whole
+                and (input_first or factors.shape != place.shape)
+                and factors.transposed().shape == place.shape
+            ):
+                factors = factors.transposed()
+            if factors.shape == place.shape:
+                yield from place.spread(factors)
+            else:
+                draft.misshapen(f"{owner}.{projection}", factors.shape, self._adapter, place.shape)

@@ -1,0 +1,153 @@
+"""PEFT's tensors, sorted into edits. Keys are `base_model.model.`, a module's name, and a suffix for the role."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping
+
+import numpy as np
+
+from qconvert import limits, views
+from qconvert.adapters.edits import Edits, Lora, ParameterLora, Saved, Tokens, incomplete, is_zero, misfit, take
+from qconvert.adapters.factors import product
+from qconvert.adapters.names import ends_with
+from qconvert.adapters.settings import Settings
+from qconvert.dtypes import Floats
+from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.tensor import Tensor
+
+# Left in keys by torch.compile, FSDP and activation checkpointing.
+_WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
+_PREFIX = re.compile(r"^(module\.|base_model\.model\.)+")
+# A raw state dict keeps the adapter's name after the role, as in `lora_A.default.weight`.
+_ROLE = re.compile(
+    r"\.(lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|trainable_tokens_delta)"
+    r"(?:\.[^.]+)??(?:\.weight|(\.bias))?$"
+)
+_TRAINING_ONLY = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler)(\.|$)")
+_HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.|$)")
+_TRAINED_COPY = re.compile(r"\.modules_to_save(\.default|\.[^.]+(?=\.(weight|bias)$))?(?=\.)")
+_PAIRS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
+
+
+def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
+    edits = Edits()
+    modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    unknown, repeated = [], []
+    for key, tensor in tensors.items():
+        name = _PREFIX.sub("", _WRAPPERS.sub("", key))
+        if match := _ROLE.search(name):
+            roles, role = modules[name[: match.start()]], match[1] + (match[2] or "")
+            if roles.setdefault(role, tensor) is not tensor:
+                repeated.append(key)
+        elif ".lora_" not in name:
+            edits.saved.append(_saved(name, tensor, settings))
+        elif not _TRAINING_ONLY.search(name):
+            unknown.append(key)
+    if repeated:
+        message = f"the file holds more than one adapter's {fold_names(repeated)}"
+        raise refusal("adapter-ambiguous", message, "save each adapter on its own with `save_pretrained`")
+    for holder, roles in modules.items():
+        _add_module(edits, holder, roles, settings)
+        unknown += [f"{holder}.{role}" for role in roles]
+    if unknown:
+        message = f"nothing in `adapter_config.json` accounts for {fold_names(unknown)}"
+        raise refusal("adapter-unused", message, "use the `adapter_config.json` that was saved with these weights")
+    if any(settings.token_indices.values()) and not edits.tokens:
+        raise incomplete("trainable_tokens_delta")
+    return edits
+
+
+def _saved(key: str, tensor: Tensor, settings: Settings) -> Saved:
+    name = _HOLDERS.sub("", _TRAINED_COPY.sub("", key))
+    trained = (
+        ".modules_to_save." in key
+        or (".original_module." not in key and any(is_within(name, module) for module in settings.modules_to_save))
+        or (settings.trained_biases and name.endswith("bias"))
+    )
+    return Saved(name, tensor, trained)
+
+
+def is_within(name: str, saved_module: str) -> bool:
+    """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
+    return f"{saved_module}." in name
+
+
+def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: Settings) -> None:
+    """Takes the tensors that it uses out of `roles`."""
+    module = _HOLDERS.sub("", holder)
+    if "trainable_tokens_delta" in roles and settings.token_indices:
+        edits.tokens.append(_tokens(module, roles.pop("trainable_tokens_delta"), settings))
+    for pair in _PAIRS:
+        if not any(role in roles for role in pair):
+            continue
+        a, b = (take(roles, module, role) for role in pair)
+        if pair[0] == "lora_A" and _wraps_parameter(module, holder, settings):
+            depth = holder.count(".base_layer")
+            edits.parameter_loras.append(ParameterLora(module, depth, a, b, is_zero(b) or is_zero(a)))
+        else:
+            edits.loras.append(_lora(module, a, b, roles, settings, embedding=pair[0] != "lora_A"))
+
+
+def _wraps_parameter(module: str, holder: str, settings: Settings) -> bool:
+    """A bare target such as `down_proj` would fit any module, but only fused experts hold such parameters."""
+    owners = [target.rpartition(".")[0] for target in settings.target_parameters]
+    fused = module.endswith("experts") or holder.endswith(".base_layer")
+    return any(ends_with(module, owner) if owner else fused for owner in owners)
+
+
+def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings: Settings, embedding: bool) -> Lora:
+    """A is [rank, in, k...] and B is [out, rank, 1...]. For an embedding, `in` counts the tokens."""
+    rank, kernel = a.shape[0], a.shape[1:] if len(a.shape) > 2 else ()
+    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
+    zero = is_zero(b) or is_zero(a)
+    if any(part in module for part in settings.block_diagonal_a):
+        a = _block_diagonal(module, a, settings.blocks)
+    elif any(part in module for part in settings.block_diagonal_b):
+        b = _block_diagonal(module, b, settings.blocks)
+    if b.shape[1:] != (rank, *[1] * (len(a.shape) - 2)):
+        if kernel and len(b.shape) == len(a.shape) and rank % b.shape[1] == 0 and b.size == b.shape[0] * b.shape[1]:
+            message = f"LoRA on the grouped convolution `{module}` mixes its groups, so it cannot be merged"
+            raise refusal("adapter-unmergeable", message, "train again without that module among the targets")
+        raise misfit(module, f"{show_shape(a.shape)} and {show_shape(b.shape)}")
+    scale = settings.scale(module, rank)
+    factors = product(views.reshape(b, (-1, rank)), views.reshape(a, (rank, -1))) if kernel else product(b, a)
+    magnitude = _vector(roles, module, "lora_magnitude_vector", b) if settings.dora else None
+    bias = _vector(roles, module, "lora_B.bias", b) if settings.lora_bias and not embedding else None
+    return Lora(
+        module,
+        (factors.transposed() if embedding else factors).scaled(scale),
+        zero and (bias is None or is_zero(bias)),
+        kernel,
+        embedding,
+        magnitude,
+        by_column=embedding,
+        bias=bias and views.mapped(bias, lambda values: values * scale),
+    )
+
+
+def _block_diagonal(module: str, packed: Tensor, blocks: int) -> Tensor:
+    """BD-LoRA stores a block-diagonal factor as its blocks, one under the other."""
+    if len(packed.shape) != 2 or not blocks or packed.rows % blocks:
+        raise misfit(module, f"{show_shape(packed.shape)} in {blocks} blocks")
+
+    def expand(values: Floats) -> Floats:
+        out = np.zeros((blocks, packed.rows // blocks, blocks, packed.width), np.float32)
+        out[range(blocks), :, range(blocks)] = values.reshape(blocks, -1, packed.width)
+        return out
+
+    return views.whole(packed, (packed.rows, packed.width * blocks), expand)
+
+
+def _vector(roles: dict[str, Tensor], module: str, role: str, b: Tensor) -> Tensor:
+    vector = take(roles, module, role)
+    if vector.size != b.shape[0]:
+        raise misfit(module, f"`{role}` of {show_shape(vector.shape)} for {b.shape[0]} outputs")
+    return views.reshape(vector, (-1,))
+
+
+def _tokens(module: str, rows: Tensor, settings: Settings) -> Tokens:
+    choices = [indices for name, indices in settings.token_indices.items() if module.endswith(name)]
+    indices = next(iter(choices or settings.token_indices.values()))
+    if len(rows.shape) != 2 or not rows.rows == len(indices) == len(set(indices)):
+        raise misfit(module, f"trained rows of {show_shape(rows.shape)} for {len(set(indices))} distinct tokens")
+    return Tokens(module, indices, rows)
