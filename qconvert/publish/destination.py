@@ -10,7 +10,7 @@ from qconvert.errors import refusal
 from qconvert.publish.drive import missing_folders, require_space, write_failure
 from qconvert.publish.lock import Lock
 from qconvert.publish.overwrite import Protected, contents, real, refuse_replacing_files, refuse_replacing_folder
-from qconvert.publish.stage import PREFIX, Stage, work_folder
+from qconvert.publish.stage import PREFIX, Stage, clear, work_folder
 
 
 class Destination:
@@ -37,7 +37,7 @@ class Destination:
                 self._earlier()  # clearing up after a killed run may have brought one back
                 require_space(self._home, size, f"`{self._output}`")
                 staging = stage.new / self._path.name if self._is_folder and not self._is_filled else stage.new
-                staging.mkdir(parents=True)
+                staging.mkdir(exist_ok=True)
                 yield staging
                 stage.sync()
                 earlier = self._earlier()  # hours may have passed
@@ -94,13 +94,12 @@ class Destination:
                     self._clear(other)
         stage = Stage.fresh(work)
         cleanup.callback(stage.settle)
+        stage.create()
         return stage
 
     def _clear(self, work: Path) -> None:
-        """Remove what killed runs left in a work folder whose lock is ours."""
         if not self._protected.input_at(work):
-            for stage in [*Stage.left_in(work), Stage.fresh(work)]:
-                stage.settle()
+            clear(work)
 
 
 def _remove_if_empty(folder: Path) -> None:

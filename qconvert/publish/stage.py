@@ -4,7 +4,7 @@
         lock
         run-XXXX/                 one for each run, so two never share a file even where locks fail
             new/                  the output
-            old/ or replaced/     the earlier output, from the moment that the new one is complete
+            old/ or replaced/     the earlier output, once the new one is complete
 
 Publishing moves the earlier output into `old`, renames that to `replaced`, then moves the new one out. Wherever
 that is cut short, `settle` gives a whole output: the earlier one before the rename, the new one after it.
@@ -38,9 +38,10 @@ class Stage:
     def fresh(cls, work: Path) -> "Stage":
         return cls(work / f"run-{os.urandom(6).hex()}")
 
-    @classmethod
-    def left_in(cls, work: Path) -> list["Stage"]:
-        return [cls(run) for run in work.glob("run-*") if not run.is_symlink()]
+    def create(self) -> None:
+        # Publishing needs `old`, so it fails if another run has taken this one for dead and cleared its files.
+        self._old.mkdir(parents=True)
+        self.new.mkdir()
 
     def sync(self) -> None:
         for path in [*self.new.rglob("*"), self.new]:
@@ -50,9 +51,9 @@ class Stage:
         """Put what is in `new` in the place of `earlier`."""
         finished = list(self.new.iterdir())
         if len(finished) == 1 and finished[0].is_file() and all(path.name == finished[0].name for path in earlier):
+            self._old.rmdir()
             finished[0].replace(self._home / finished[0].name)
         else:
-            self._old.mkdir()
             for path in earlier:
                 path.rename(self._old / path.name)
             self._old.rename(self._replaced)
@@ -78,5 +79,13 @@ class Stage:
         dropped = self._run.with_name(f"dropped-{self._run.name}")
         with suppress(FileNotFoundError):
             self._run.rename(dropped)
-        for path in self._run.parent.glob("dropped-*"):
-            shutil.rmtree(path, ignore_errors=True)
+        shutil.rmtree(dropped, ignore_errors=True)
+
+
+def clear(work: Path) -> None:
+    """Settle what killed runs left in a work folder. The caller holds its lock."""
+    for run in work.glob("run-*"):
+        if not run.is_symlink():
+            Stage(run).settle()
+    for dropped in work.glob("dropped-*"):
+        shutil.rmtree(dropped, ignore_errors=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 _ODD = (
     None, True, False, 0, 1, -1, 2, 3, 7, 32, 255, 2**31, 2**32, 2**63, 2**64, 10**400, 0.0, 0.5, -0.5, 1e300,
-    float("inf"), float("nan"), "", "a", "0", "1e-5", "..", "../a", "/", "\0", "\x1b[2J", "\ud800", "é", "(", "{{", "a" * 300,
-    [], [[]], [None], [0], [-1], [1, 2], [""], ["a"], [{}], {}, {"a": None}, {"a": 1}, {"a": {}},
+    float("inf"), float("nan"), "", "a", "0", "1e-5", "..", "../a", "/", "\0", "\x1b[2J", "\ud800", "é", "(", "{{",
+    "a" * 300, [], [[]], [None], [0], [-1], [1, 2], [""], ["a"], [{}], {}, {"a": None}, {"a": 1}, {"a": {}},
 )  # fmt: skip
 _FIRST_ITEMS = 4  # of a long list or a vocabulary, which would otherwise take nearly every mutation
 
