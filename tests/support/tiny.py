@@ -134,7 +134,7 @@ KINDS = {
     "qwen35-moe": _qwen35(
         "Qwen3_5MoeForConditionalGeneration",
         {key: value for key, value in _QWEN35.items() if key != "intermediate_size"}
-        | _EXPERTS | {"shared_expert_intermediate_size": 512},
+        | _EXPERTS | {"shared_expert_intermediate_size": 512, "mtp_num_hidden_layers": 0},
     ),
     "phi3": Kind("Phi3ForCausalLM", "phi3", _TEXT | _longrope(32), padded=True),
     "phi4": Kind("Phi3ForCausalLM", "phi4", _TEXT | _longrope(24) | {"tie_word_embeddings": True}, padded=True),
