@@ -36,7 +36,7 @@ def _instrumented_targets():
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     # numba compiles from bytecode, which must therefore stay as it is.
     kernels = [f"qconvert.kernels.{path.stem}" for path in (PACKAGE / "kernels").glob("*.py")]
-    hook = atheris.instrument_imports(include=["qconvert"], exclude=kernels, enable_loader_override=False)
+    hook = atheris.instrument_imports(include=["qconvert", "jinja2"], exclude=kernels, enable_loader_override=False)
     hook.__enter__()  # never left, since commands import their parts as they need them
     from scripts.fuzz.targets import TARGETS
 

@@ -8,6 +8,10 @@ from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+import tokenizers
+from tokenizers.models import BPE
+from tokenizers.pre_tokenizers import ByteLevel, Metaspace
+from tokenizers.processors import TemplateProcessing
 
 from qconvert import views
 from qconvert.bundle import modelfile
@@ -18,6 +22,8 @@ from qconvert.formats.imatrix import read_imatrix
 from qconvert.formats.safetensors import read_header
 from qconvert.packings import bitsandbytes
 from qconvert.plan import Entry
+from qconvert.tokenizer import gguf_metadata, gguf_notes, read_tokenizer, template
+from qconvert.tokenizer.sentencepiece_file import parse_sentencepiece
 
 
 @dataclass(frozen=True)
@@ -142,10 +148,101 @@ def _packed_state_seeds() -> list[bytes]:
     return as_json(state, state | nested, state | {"shape": [191], "dtype": "float16"})
 
 
+def _sentencepiece(data: bytes, folder: Path) -> None:
+    model = parse_sentencepiece(data, "the model")
+    assert len(model.pieces) == len(model.scores) == len(model.types)
+
+
+def _sentencepiece_seeds() -> list[bytes]:
+    def field(number: int, content: bytes) -> bytes:
+        return bytes([number << 3 | 2, len(content)]) + content
+
+    kinds = {"<unk>": 2, "<s>": 3, "<0x0A>": 6, "\u2581a": 1, "b": 1}
+    score = b"\x15" + struct.pack("<f", -1)
+    pieces = b"".join(field(1, field(1, text.encode()) + score + bytes([0x18, kind])) for text, kind in kinds.items())
+    return [pieces + field(2, b"\x18\x02\x20\x80\x01") + field(3, field(1, b"identity") + b"\x18\x01\x20\x00")]
+
+
+_CHAT = "{{ bos_token }}{% for m in messages %}<{{ m.role }}>{{ m['content'] | trim }}<end>\n{% endfor %}"
+
+
+def _template(data: bytes, folder: Path) -> None:
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": " Hello. "}]
+    assert len(template.render(data.decode(errors="replace"), messages, bos_token="<s>")) <= template.VALUE_SIZE
+
+
+def _template_seeds() -> list[bytes]:
+    sources = [
+        _CHAT,
+        "{% set n = namespace(a='x') %}{% for i in range(3) %}{% set n.a = n.a ~ n.a + 'y' * 2 %}{% endfor %}{{ n.a }}",
+        "{% macro f(a, b=2) %}{{ a[1:] if a else b ** 3 }}{% endmacro %}{{ f(messages | map(attribute='role') | list) }}",
+        "{{ messages | tojson(indent=2) }}{{ '%s %5d' % ('a', 7) }}{{ '{:>4}'.format(1.5) }}{{ strftime_now('%d %b') }}",
+        "{% if tools is none %}{{ 'a,b'.split(',') | join('-') | center(9) }}{% else %}{{ raise_exception('no') }}{% endif %}",
+        "{% generation %}{% for k, v in {'a': [1]} | dictsort recursive %}{{ loop.index }}{% break %}{% endfor %}"
+        "{% endgeneration %}{% filter upper %}a{% endfilter %}{% set b %}c{% endset %}{% raw %}{{{% endraw %}",
+    ]
+    return [source.encode() for source in sources]
+
+
+def _save_json_files(data: bytes, names: tuple[str, ...], folder: Path) -> bool:
+    """`data` is a JSON object of file names and their contents. False if it is not."""
+    try:
+        files = {name: json.dumps(value).encode() for name, value in json.loads(data).items()}
+    except (ValueError, AttributeError, RecursionError):
+        return False
+    for name in names:
+        (folder / name).unlink(missing_ok=True)
+        if name in files:
+            (folder / name).write_bytes(files[name])
+    return True
+
+
+def _tokenizer(data: bytes, folder: Path) -> None:
+    stems = "tokenizer", "tokenizer_config", "generation_config", "special_tokens_map", "added_tokens", "chat_template"
+    if _save_json_files(data, tuple(f"{stem}.json" for stem in stems), folder):
+        tokenizer = read_tokenizer(folder, {"model_type": "llama"})
+        gguf_writer.weight_file("model.gguf", [], gguf_metadata(tokenizer, 300, chat=True))
+        gguf_notes(tokenizer, 300, chat=True)
+
+
+def _tokenizer_seeds() -> list[bytes]:
+    seeds = []
+    for is_byte_level in (True, False):
+        alphabet = (
+            sorted(ByteLevel.alphabet()) if is_byte_level else [*(f"<0x{n:02X}>" for n in range(256)), *"ab\u2581"]
+        )
+        vocabulary = {text: index for index, text in enumerate([*alphabet, "ab"])}
+        tokenizer = tokenizers.Tokenizer(BPE(vocabulary, [("a", "b")], byte_fallback=not is_byte_level))
+        tokenizer.pre_tokenizer = (
+            ByteLevel(add_prefix_space=False) if is_byte_level else Metaspace("\u2581", "first", False)
+        )
+        tokenizer.add_special_tokens(["<s>", "<end>"])
+        first = len(vocabulary)
+        tokenizer.post_processor = TemplateProcessing(single="<s> $A", special_tokens=[("<s>", first)])
+        settings = {
+            "bos_token": "<s>",
+            "eos_token": {"content": "<end>"},
+            "add_bos_token": True,
+            "chat_template": _CHAT,
+        }
+        files = {
+            "tokenizer.json": json.loads(tokenizer.to_str()),
+            "tokenizer_config.json": settings | {"added_tokens_decoder": {first: {"content": "<s>", "special": True}}},
+            "generation_config.json": {"eos_token_id": [first + 1], "temperature": 0.5},
+            "special_tokens_map.json": {"pad_token": "<end>"},
+            "added_tokens.json": {"<end>": first + 1},
+        }
+        seeds += as_json(files)
+    return seeds
+
+
 TARGETS = {
     "safetensors": Target(_safetensors, _safetensors_seeds, is_json=True),
     "gguf": Target(_gguf, _gguf_seeds),
     "imatrix": Target(_imatrix, _imatrix_seeds),
     "modelfile": Target(_modelfile, _modelfile_seeds),
     "packed-state": Target(_packed_state, _packed_state_seeds, is_json=True),
+    "sentencepiece": Target(_sentencepiece, _sentencepiece_seeds),
+    "template": Target(_template, _template_seeds),
+    "tokenizer": Target(_tokenizer, _tokenizer_seeds, is_json=True),
 }
