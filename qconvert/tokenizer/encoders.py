@@ -9,7 +9,7 @@ from qconvert.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, parse_object, read_json
 from qconvert.tokenizer import sentencepiece_file, splitting
 from qconvert.tokenizer.files import read_text
-from qconvert.tokenizer.records import AddedToken, Encoder, Vocabulary
+from qconvert.tokenizer.records import TOKEN_FLAGS, AddedToken, Encoder, Vocabulary
 
 TOKENS = 1 << 22  # the limit on ids; the largest vocabularies have half a million
 
@@ -35,7 +35,7 @@ def added_token(path: Path, token_id: object, record: object) -> tuple[int, Adde
         raise malformed(path, "an added token has no text")
     if not re.fullmatch("[0-9]{1,9}", str(token_id)) or int(str(token_id)) >= TOKENS:
         raise malformed(path, f"the id of the added token `{text}` is not a number under {TOKENS:,}")
-    return int(str(token_id)), AddedToken(text, record.get("special") is True, record.get("rstrip") is True)
+    return int(str(token_id)), AddedToken(text, **{flag: record.get(flag) is True for flag in TOKEN_FLAGS})
 
 
 def malformed(path: Path, reason: str) -> Refusal:

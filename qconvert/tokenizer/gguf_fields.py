@@ -21,7 +21,7 @@ _GEMMA4_VISIBLE = {
     "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>',
 }  # fmt: skip
 # llama.cpp stops at these by their text, whatever the file says.
-_ALWAYS_STOP = {
+ALWAYS_STOP = {
     "<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>", "<end_of_turn>",
     "<eos>", "<turn|>", "<|tool_response>", "</s>",
 }  # fmt: skip
@@ -216,7 +216,7 @@ def _marker_ids(tokenizer: Tokenizer, rows: int) -> dict[str, Any]:
 def _stops_without_a_key(tokenizer: Tokenizer, rows: int) -> list[int]:
     """Ollama reads a list of stop ids. llama.cpp reads only `eos`, `eot` and `eom`."""
     others = [index for index in tokenizer.stops if index < rows][1:]
-    return [index for index in others if index != tokenizer.eos_id and tokenizer.stops[index] not in _ALWAYS_STOP]
+    return [index for index in others if index != tokenizer.eos_id and tokenizer.stops[index] not in ALWAYS_STOP]
 
 
 def _add_bos(tokenizer: Tokenizer, model: str, chat: bool) -> bool:

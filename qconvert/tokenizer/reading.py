@@ -92,6 +92,11 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], adapter_folders: Seq
     )
 
 
+def added_tokens(folder: Path, adapter_folders: Sequence[Path] = ()) -> dict[int, AddedToken]:
+    """The tokens that the files list as added, without the work of rendering the template."""
+    return _choose_set([folder, *adapter_folders]).added
+
+
 def token_ids(value: object) -> list[int]:
     """The ids in a config's `eos_token_id`, which is one id, a list, or null."""
     return [index for index in (value if isinstance(value, list) else [value]) if type(index) is int and index >= 0]

@@ -7,6 +7,8 @@ from typing import Any
 
 from qconvert.errors import Problem
 
+TOKEN_FLAGS = ("lstrip", "normalized", "rstrip", "single_word", "special")
+
 
 @dataclass(frozen=True)
 class AddedToken:
@@ -15,6 +17,9 @@ class AddedToken:
     text: str
     special: bool
     rstrip: bool = False  # it swallows the white space that follows it
+    lstrip: bool = False
+    normalized: bool = False
+    single_word: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,213 @@
+"""The files beside a merged folder's weights. Only files of known kinds are taken, so no stray file is published."""
+
+import json
+import re
+from collections.abc import Mapping
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeAlias
+
+from qconvert.checkpoint import Checkpoint
+from qconvert.dtypes import TORCH_NAMES
+from qconvert.formats.json_file import open_input, read_json
+from qconvert.tokenizer import Tokenizer, files
+from qconvert.tokenizer.chat import embedded_templates
+from qconvert.tokenizer.reading import GENERATION_CONFIG, token_ids
+from qconvert.tokenizer.records import TOKEN_FLAGS
+from qconvert.tokenizer.sentencepiece_file import read_sentencepiece
+
+SideFiles: TypeAlias = dict[str, bytes | Path]
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json")
+_TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md")
+_SENTENCE_TRANSFORMERS = (
+    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
+    "[0-9]_*/config.json", "[0-9]_*/model.safetensors",
+)  # fmt: skip
+
+_PACKING_KEYS = {"quantization_config", "compression_config", "_pre_quantization_dtype"}
+_DRAFT_LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
+_PRIVATE_KEYS = {"_name_or_path", "name_or_path", "cache_dir", "token", "hf_token", "use_auth_token", "auth_token"}
+# The model's own words may look like paths: a label such as `/people/person/place_of_birth`.
+_WORDING_KEY = re.compile(r"id2label|label2id|chat_template|added_tokens_decoder|stop_strings|.*_tokens?|prompts")
+_ABSOLUTE_PATH = re.compile(r"(~?/[^/\n]+/|[A-Za-z]:[\\/]|\\\\\w|file://)[^\n]*")
+_HUB_TOKEN = re.compile(r"\bhf_[A-Za-z0-9]{30,}")
+_SIBLING_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import\b", re.MULTILINE)
+
+
+def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with_processor: bool = True) -> SideFiles:
+    folders = [checkpoint.folder, *checkpoint.adapter_folders]
+    paths = files.find(checkpoint.folder, (*_TERMS, *_SENTENCE_TRANSFORMERS)) | tokenizer.files
+    paths |= _base_sentencepiece(checkpoint, tokenizer)
+    if with_processor:
+        paths |= _processor_files(folders)
+    settings = {name: read_json(path) for name, path in paths.items() if _holds_settings(name)}
+
+    edited = {name: without_private_values(content) for name, content in settings.items()}
+    edited["config.json"] = _model_config(checkpoint, dtype)
+    if _generates_text(checkpoint.config):
+        _agree_on_stops(edited["config.json"], edited.get(GENERATION_CONFIG), list(tokenizer.stops))
+    if files.CONFIG in edited:
+        _edit_tokenizer_config(edited[files.CONFIG], checkpoint, tokenizer, "tokenizer.model" in paths)
+    if not with_processor:
+        edited.get(files.CONFIG, {}).pop("processor_class", None)
+    templates = _agree_on_templates(edited, paths, tokenizer)
+
+    output = {name: _as_loaders_read_it(path) for name, path in paths.items()} | templates
+    output |= {name: json_bytes(content) for name, content in edited.items() if content != settings.get(name)}
+    return dict(sorted((output | _custom_code(folders, list(edited.values()))).items()))
+
+
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
+
+
+def without_private_values(value: Any) -> Any:
+    """A copy of some JSON with no access token, and with only the last part of each absolute path."""
+    if isinstance(value, dict):
+        return {
+            key: item if _WORDING_KEY.fullmatch(key) else without_private_values(item)
+            for key, item in value.items()
+            if key not in _PRIVATE_KEYS and not (isinstance(item, str) and _HUB_TOKEN.fullmatch(item))
+        }
+    if isinstance(value, list):
+        return [without_private_values(item) for item in value]
+    if isinstance(value, str):
+        return _HUB_TOKEN.sub("", PureWindowsPath(value).name if _ABSOLUTE_PATH.fullmatch(value) else value)
+    return value
+
+
+def _holds_settings(name: str) -> bool:
+    return name.endswith("config.json") or name in (files.PROCESSOR_TEMPLATE, "config_sentence_transformers.json")
+
+
+def _as_loaders_read_it(path: Path) -> bytes | Path:
+    """The file itself, unless an editor saved it in a way that transformers would misread or reject."""
+    if path.suffix == ".jinja" or path.name in ("merges.txt", "vocab.txt"):
+        return files.read_text(path).encode()
+    file = open_input(path)
+    start = file.read(0, min(file.size, 2))
+    if path.suffix == ".json" and path.name != "modules.json" and (not start.isascii() or b"\0" in start):
+        return json_bytes(read_json(path))
+    return path
+
+
+def _model_config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
+    config: dict[str, Any] = without_private_values(checkpoint.config)
+    config.pop("quantization", None)  # MLX's spelling
+    _describe_weights(config, TORCH_NAMES[dtype], is_model=True)
+    for part in filter(None, (config, config.get("text_config"))):
+        for key in _DRAFT_LAYER_COUNTS:
+            if part.get(key) and not _has_draft_layers(checkpoint):
+                part[key] = 0
+    return config
+
+
+def _describe_weights(value: object, dtype_name: str, is_model: bool) -> None:
+    """At every depth, drop the packing and state the type. transformers 4.51 knows only `torch_dtype`."""
+    if isinstance(value, dict):
+        for key in _PACKING_KEYS:
+            value.pop(key, None)
+        if is_model or "model_type" in value or "torch_dtype" in value:
+            value |= {"dtype": dtype_name, "torch_dtype": dtype_name}
+        for key, item in value.items():
+            _describe_weights(item, dtype_name, key in ("text_config", "vision_config", "audio_config"))
+    elif isinstance(value, list):
+        for item in value:
+            _describe_weights(item, dtype_name, is_model=False)
+
+
+def _has_draft_layers(checkpoint: Checkpoint) -> bool:
+    """transformers drops them when it saves, and keeps their count. They are `mtp.*`, or follow the last layer."""
+    draft = re.compile(
+        rf"(^|\.)(mtp|nextn)|\.layers\.{re.escape(str(checkpoint.text_config.get('num_hidden_layers')))}\."
+    )
+    return any(map(draft.search, checkpoint.tensors))
+
+
+def _generates_text(config: Mapping[str, Any]) -> bool:
+    """Other models use `eos_token_id` in their forward pass, as one number."""
+    decoders = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
+    return any(ending in str(config.get("architectures")) for ending in decoders) and not config.get(
+        "is_encoder_decoder"
+    )
+
+
+def _agree_on_stops(config: dict[str, Any], generation: dict[str, Any] | None, stops: list[int]) -> None:
+    nested = config.get("text_config")
+    for part in (config, generation, nested if isinstance(nested, dict) and "eos_token_id" in nested else None):
+        if stops and part is not None and set(token_ids(part.get("eos_token_id"))) != set(stops):
+            part["eos_token_id"] = stops if len(stops) > 1 else stops[0]
+
+
+def _edit_tokenizer_config(
+    settings: dict[str, Any], checkpoint: Checkpoint, tokenizer: Tokenizer, has_sentencepiece: bool
+) -> None:
+    for key in [key for key in settings if key.endswith("_file")]:  # where the files lay when they were loaded
+        del settings[key]
+    if has_sentencepiece and "added_tokens_decoder" not in settings:
+        # transformers 5 leaves this out, and llama.cpp's converter then takes the chat markers for plain text.
+        settings["added_tokens_decoder"] = {
+            str(index): {"content": token.text} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
+            for index, token in sorted(tokenizer.added.items())
+        }
+    if str(checkpoint.config.get("transformers_version")).startswith("4."):
+        # The base loads in transformers 4, so the folder should. Both versions know these spellings.
+        if settings.get("tokenizer_class") == "TokenizersBackend":
+            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(settings.get("extra_special_tokens"), list):
+            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+
+
+def _agree_on_templates(
+    edited: dict[str, dict[str, Any]], paths: Mapping[str, Path], tokenizer: Tokenizer
+) -> SideFiles:
+    """Tokenizers and processors look for a template in different files, so each copy must be the one in force."""
+    templates = tokenizer.chat_templates
+    if not templates:
+        return {}
+    entry = tokenizer.chat_template if len(templates) == 1 else None
+    entry = entry or [{"name": name, "template": text} for name, text in templates.items()]
+    for name, content in edited.items():
+        if content.get("chat_template") and embedded_templates(paths.get(name, Path(name)), content) != templates:
+            content["chat_template"] = entry if name == files.CONFIG else tokenizer.chat_template
+    # One file that both read, in case the template came from a file that is not carried, or that only one reads.
+    in_tokenizer_config = bool(edited.get(files.CONFIG, {}).get("chat_template"))
+    has_processor = any("processor" in name for name in paths)
+    if tokenizer.chat_template is None or (in_tokenizer_config and (not has_processor or len(templates) > 1)):
+        return {}
+    return {files.TEMPLATE: tokenizer.chat_template.encode(errors="replace")}
+
+
+def _processor_files(folders: list[Path]) -> dict[str, Path]:
+    """transformers 5 nests every part in processor_config.json, and prefers those to the separate files."""
+    paths = files.find_latest(folders, _PROCESSOR_FILES)
+    whole, images = (paths.get(name) for name in _PROCESSOR_FILES[:2])
+    is_older = whole and images and folders.index(whole.parent) < folders.index(images.parent)
+    if whole and is_older and "image_processor" in read_json(whole):
+        del paths[whole.name]
+    return paths
+
+
+def _base_sentencepiece(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Path]:
+    """transformers 5 saves no tokenizer.model, which llama.cpp's converter needs. The base's serves if it agrees."""
+    if "tokenizer.model" in tokenizer.files or tokenizer.encoder is None:
+        return {}
+    paths = files.find(checkpoint.folder, ["tokenizer.model"])
+    if not paths or (model := read_sentencepiece(paths["tokenizer.model"])) is None:
+        return {}
+    texts = {index: text for text, index in tokenizer.encoder.vocabulary().ids.items()}
+    same_extent = all(index < len(model.pieces) or index in tokenizer.added for index in texts)
+    texts |= {index: token.text for index, token in tokenizer.added.items()}
+    return paths if same_extent and list(map(texts.get, range(len(model.pieces)))) == model.pieces else {}
+
+
+def _custom_code(folders: list[Path], settings: list[dict[str, Any]]) -> SideFiles:
+    """The modules that an `auto_map` names, and those that they import. They are copied, never run."""
+    pending = [name for content in settings for name in re.findall(r"'(\w+)\.\w+'", str(content.get("auto_map")))]
+    found: SideFiles = {}
+    while pending:
+        for name, path in files.find_latest(folders, [f"{pending.pop()[:200]}.py"]).items():
+            if name not in found:
+                found[name] = path
+                pending += _SIBLING_IMPORT.findall(files.read_text(path))
+    return found
