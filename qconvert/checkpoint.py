@@ -20,6 +20,7 @@ class Checkpoint:
     files: tuple[InputFile, ...] = ()  # every weight file that the tensors read from
     adapter_folders: tuple[Path, ...] = ()  # of the adapters merged in, in order
     adapter_labels: tuple[str, ...] = ()
+    unmerged: dict[str, Tensor] | None = None  # the tensors before any adapter was merged
     notes: tuple[str, ...] = ()  # lines for the closing summary
 
     @property

@@ -21,6 +21,13 @@ _ELEMENTS = {
 }  # fmt: skip
 NUMPY_TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(element) for name, element in _ELEMENTS.items()}
 
+# The block types that qconvert writes, with a block's values and bytes. Asking `gguf` would cost its import.
+BLOCK_TYPES = {
+    "Q8_0": (32, 34), "Q4_0": (32, 18), "Q4_1": (32, 20), "Q5_0": (32, 22), "Q5_1": (32, 24), "IQ4_NL": (32, 18),
+    "Q2_K": (256, 84), "Q3_K": (256, 110), "Q4_K": (256, 144), "Q5_K": (256, 176), "Q6_K": (256, 210),
+    "IQ4_XS": (256, 136),
+}  # fmt: skip
+
 # The float types that qconvert writes, with their names in a config.
 TORCH_NAMES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -38,6 +45,8 @@ def block_layout(dtype: str) -> tuple[int, int]:
     """Values and bytes in one block of this type."""
     if dtype in NUMPY_TYPES:
         return 1, NUMPY_TYPES[dtype].itemsize
+    if dtype in BLOCK_TYPES:
+        return BLOCK_TYPES[dtype]
     from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
     return GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]

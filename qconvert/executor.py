@@ -1,33 +1,118 @@
-"""Computing and writing weight files."""
+"""Writing weight files: threads compute tiles, and the calling thread writes them in order."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
-
-from qconvert.dtypes import NUMPY_TYPES, byte_size
-from qconvert.plan import WeightFile
+from qconvert.dtypes import BLOCK_TYPES, TORCH_NAMES, Bytes, byte_size
+from qconvert.encoding import Tile
+from qconvert.formats.sink import Sink
+from qconvert.keep.tally import Tally
+from qconvert.kernels.finite import checksum
+from qconvert.memory import PAGE, aligned_bytes, forget_recent
+from qconvert.plan import Entry, Outcome, WeightFile
 from qconvert.reports import Progress
+from qconvert.threads import in_order
+
+
+class _Target(NamedTuple):
+    file: WeightFile
+    entry: Entry
+    offset: int  # of the entry in the file
+
+
+class _Piece(NamedTuple):
+    target: _Target
+    buffer: Bytes  # as `Sink.append` wants it
+    size: int
+    tally: Tally
+    checksum: int
 
 
 def run(
     files: Sequence[WeightFile], folder: Path, threads: int | None, progress: Progress | None, keep_update: bool
-) -> dict[str, float]:
-    """Write `files` into `folder`. Returns the update kept by each variant that holds merged tensors."""
-    import gguf
+) -> dict[Entry, Outcome]:
+    """Write `files` into `folder`, and sync them. Returns an outcome for each entry that holds an update."""
+    spare_buffers: list[Bytes] = []
 
+    def compute(job: tuple[list[_Target], int, int]) -> list[_Piece]:
+        targets, start, stop = job
+        tensor = targets[0].entry.tensor
+        tile, pieces = Tile(tensor, start, stop, keep_update), []
+        for target in targets:
+            entry, row_bytes = target.entry, byte_size(target.entry.type, (tensor.width,))
+            lead, size = (target.offset + start * row_bytes) % PAGE, (stop - start) * row_bytes
+            padding = entry.padding if stop == tensor.rows else 0
+            buffer = _reuse(spare_buffers, PAGE + size + padding)
+            out = buffer[lead : lead + size]
+            tally = tile.encode(entry, out)
+            if padding:
+                buffer[lead + size : lead + size + padding] = 0
+            summed = checksum(out) if tensor.parts and entry.type in TORCH_NAMES else 0
+            pieces.append(_Piece(target, buffer, size + padding, tally, summed))
+        return pieces
+
+    jobs = ((targets, *rows) for targets in _targets(files) for rows in targets[0].entry.tensor.tiles())
+    outcomes: dict[Entry, Outcome] = {}
+    left = {file: file.nbytes for file in files}
+    done, total = 0, sum(left.values())
+    sinks: dict[WeightFile, Sink] = {}
+    with ExitStack() as stack:
+        stack.callback(forget_recent)
+
+        def append(file: WeightFile, buffer: Bytes, size: int) -> None:
+            nonlocal done
+            sinks[file].append(buffer, size)
+            done, left[file] = done + size, left[file] - size
+            if not left[file]:
+                sinks[file].finish()
+
+        def begin(file: WeightFile) -> None:
+            sinks[file] = stack.enter_context(closing(Sink(folder / file.name)))
+            header = aligned_bytes(len(file.header))
+            header.data[:] = file.header
+            append(file, header, len(header))
+
+        for pieces in stack.enter_context(closing(in_order(compute, jobs, threads))):
+            for (file, entry, _), buffer, size, tally, summed in pieces:
+                if file not in sinks:
+                    begin(file)
+                append(file, buffer, size)
+                spare_buffers.append(buffer)
+                if entry.tensor.parts:
+                    before = outcomes.get(entry) or Outcome()
+                    outcomes[entry] = Outcome(before.tally + tally, (before.checksum + summed) % 2**32)
+            if progress:
+                progress(done, total)
+        for file in files:
+            if file not in sinks:
+                begin(file)
+    if unfinished := [file.name for file, size in left.items() if size]:
+        raise AssertionError(f"the plan and the bytes written disagree for {unfinished}")
+    return outcomes
+
+
+def _targets(files: Sequence[WeightFile]) -> Iterator[list[_Target]]:
+    """Groups of entries that hold one tensor, in an order that writes every file from start to end."""
+    queues: dict[str, list[_Target]] = defaultdict(list)
     for file in files:
-        with (folder / file.name).open("wb") as sink:
-            sink.write(file.header)
-            for entry in file.entries:
-                for start, stop in entry.tensor.tiles():
-                    out = np.empty(byte_size(entry.type, (stop - start, entry.tensor.width)), np.uint8)
-                    if entry.type == entry.tensor.dtype and entry.tensor.copy_into(start, out):
-                        sink.write(out.data)
-                    elif entry.type in NUMPY_TYPES:
-                        sink.write(entry.tensor.read(start, stop).astype(NUMPY_TYPES[entry.type]).tobytes())
-                    else:
-                        kind = gguf.GGMLQuantizationType[entry.type]
-                        sink.write(gguf.quantize(entry.tensor.read(start, stop), kind).tobytes())
-                sink.write(bytes(entry.padding))
-    return {}
+        offset = len(file.header)
+        for entry in file.entries:
+            queues[file.variant].append(_Target(file, entry, offset))
+            offset += entry.nbytes + entry.padding
+    waiting = [queue[::-1] for queue in queues.values()]
+    while waiting := [queue for queue in waiting if queue]:
+        tensor = waiting[0][-1].entry.tensor
+        group = [queue.pop() for queue in waiting if queue[-1].entry.tensor is tensor]
+        yield sorted(group, key=lambda target: target.entry.type not in BLOCK_TYPES)
+
+
+def _reuse(spare: list[Bytes], size: int) -> Bytes:
+    """A buffer of at least `size` bytes. One that is too small is dropped, so their number stays that of the window."""
+    try:
+        buffer = spare.pop()
+    except IndexError:
+        return aligned_bytes(size)
+    return buffer if len(buffer) >= size else aligned_bytes(size)

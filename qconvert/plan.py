@@ -1,10 +1,12 @@
 """Everything that a run will write, settled before any weight is read."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from qconvert.dtypes import Floats, byte_size
+from qconvert.keep.tally import Tally
 from qconvert.tensor import Tensor
 
 
@@ -38,17 +40,35 @@ class WeightFile:
 
 
 @dataclass(frozen=True)
+class Outcome:
+    """What was learned of an entry in writing it."""
+
+    tally: Tally = field(default_factory=Tally)
+    checksum: int = 0  # of a merged tensor in a float type
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    """A last file, whose content depends on how the weights came out."""
+
+    name: str
+    nbytes: int
+    write: Callable[[Path, Mapping[Entry, Outcome]], None]  # given the folder that holds the weights
+
+
+@dataclass(frozen=True)
 class Plan:
     """Entries of different variants that hold the same `Tensor` object are computed from one read of it."""
 
     files: list[WeightFile]
     side_files: dict[str, bytes | Path] = field(default_factory=dict)  # relative name: content, or a file to copy
+    epilogue: Epilogue | None = None
 
     @property
     def names(self) -> list[str]:
-        return [file.name for file in self.files] + list(self.side_files)
+        return [*(file.name for file in self.files), *self.side_files, *([self.epilogue.name] if self.epilogue else [])]
 
     @property
     def nbytes(self) -> int:
         sides = (len(side) if isinstance(side, bytes) else side.stat().st_size for side in self.side_files.values())
-        return sum(file.nbytes for file in self.files) + sum(sides)
+        return sum(file.nbytes for file in self.files) + sum(sides) + (self.epilogue.nbytes if self.epilogue else 0)

@@ -51,10 +51,11 @@ class Tensor(ABC):
         return self.read().reshape(self.shape)
 
     def tiles(self, weights: int = TILE_WEIGHTS) -> Iterator[tuple[int, int]]:
-        """Row ranges of at most about `weights` values. They stay inside one matrix of a stack of large ones."""
+        """Row ranges of at most about `weights` values. They stay inside one expert of a stack."""
         if not self.size:
             return
-        span = self.matrix_rows if self.matrix_rows * self.width >= weights // 16 else self.rows
+        is_stack = len(self.shape) == 3 and self.width % 32 == 0  # and not a convolution's many tiny kernels
+        span = self.matrix_rows if is_stack else self.rows
         count = math.ceil(span * self.width / weights)
         step = math.ceil(span / count / PANEL_ROWS) * PANEL_ROWS
         for first in range(0, self.rows, span):
@@ -71,6 +72,12 @@ class Parts:
 
     base: Tensor
     update: Tensor
+    is_exact: bool = True  # False if the base is only an estimate, and the sum only close to the values
+
+
+def may_be_infinite(name: str, tensor: Tensor) -> bool:
+    """Gemma 4's towers store clip bounds, which are infinite where nothing is clipped."""
+    return tensor.size == 1 and name.endswith((".input_min", ".input_max", ".output_min", ".output_max"))
 
 
 def pieces(start: int, count: int, span: int) -> Iterator[tuple[int, int, slice]]:

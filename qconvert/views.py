@@ -190,7 +190,6 @@ def _with_parts(build: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     view.packing = next((source.packing for source in sources if source.packing), None)
     if any(source.parts for source in sources):
         parts = [source.parts or Parts(source, zeros(source.shape)) for source in sources]
-        view.parts = Parts(
-            _with_parts(build, *(part.base for part in parts)), _with_parts(build, *(part.update for part in parts))
-        )
+        base, update = _with_parts(build, *(part.base for part in parts)), build(*(part.update for part in parts))
+        view.parts = Parts(base, update, all(part.is_exact for part in parts))
     return view

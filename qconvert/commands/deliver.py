@@ -3,13 +3,14 @@
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TypedDict
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, refuse_errors
-from qconvert.plan import Plan, WeightFile
+from qconvert.keep.tally import Tally
+from qconvert.plan import Entry, Outcome, Plan, WeightFile
 from qconvert.publish import Destination
 from qconvert.reports import Conversion, PlannedTensor, Progress, Variant
 
@@ -42,21 +43,27 @@ def deliver(
     started = time.perf_counter()
     inputs = [checkpoint.folder, *checkpoint.adapter_folders, *(file.path for file in checkpoint.files), *other_inputs]
     destination = Destination(output, plan.names, is_folder, inputs, force=options.get("force", False))
-    kept: dict[str, float] = {}
+    outcomes: dict[Entry, Outcome] = {}
     if not (dry_run := options.get("dry_run", False)):
         from qconvert.executor import run
 
-        with destination.staged(plan.nbytes) as staging:
+        with destination.staged(plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)) as staging:
+            for file in checkpoint.files:
+                file.fetch()
             for name, content in plan.side_files.items():
                 (staging / name).parent.mkdir(parents=True, exist_ok=True)
                 if isinstance(content, bytes):
                     (staging / name).write_bytes(content)
                 else:
                     shutil.copyfile(content, staging / name)
-            kept = run(plan.files, staging, options.get("threads"), options.get("progress"), keep_update)
+            outcomes = run(plan.files, staging, options.get("threads"), options.get("progress"), keep_update)
+            if plan.epilogue:
+                plan.epilogue.write(staging, outcomes)
             for file in checkpoint.files:
                 file.check_unchanged()
             refuse_errors(check(staging))
+    variants = _variants(plan.files, outcomes)
+    kept = [variant.update_kept for variant in variants if variant.update_kept is not None]
     return Conversion(
         output=str(output),
         base=checkpoint.label,
@@ -69,13 +76,23 @@ def deliver(
         ],
         bytes=plan.nbytes,
         seconds=time.perf_counter() - started,
-        variants=_variants(plan.files, kept),
-        update_kept=max(kept.values(), key=lambda share: abs(share - 1), default=None),
-        notes=list(checkpoint.notes),
+        variants=variants,
+        update_kept=max(kept, key=lambda share: abs(share - 1), default=None),
+        notes=[*checkpoint.notes, *_rounded_away(plan.files, variants)],
     )
 
 
-def _variants(files: list[WeightFile], kept: dict[str, float]) -> list[Variant]:
+def _rounded_away(files: list[WeightFile], variants: list[Variant]) -> Iterator[str]:
+    """16-bit outputs round to nearest, which drops an update that is small beside the last bit of the weights."""
+    for variant in variants:
+        group = [file for file in files if file.variant == variant.name]
+        types = {entry.type for file in group for entry in file.entries if entry.tensor.parts} - {"F32"}
+        if variant.update_kept is not None and variant.update_kept < 0.9 and types in ({"BF16"}, {"F16"}):
+            flag = "--outtype" if group[0].name.endswith(".gguf") else "--dtype"
+            yield f"{types.pop().lower()} rounds away part of so small an update; `{flag} f32` keeps it"
+
+
+def _variants(files: list[WeightFile], outcomes: dict[Entry, Outcome]) -> list[Variant]:
     groups: dict[str, list[WeightFile]] = defaultdict(list)
     for file in files:
         groups[file.variant].append(file)
@@ -83,5 +100,6 @@ def _variants(files: list[WeightFile], kept: dict[str, float]) -> list[Variant]:
     for name, group in groups.items():
         entries = [entry for file in group for entry in file.entries]
         bits = 8 * sum(entry.nbytes for entry in entries) / max(1, sum(entry.tensor.size for entry in entries))
-        variants.append(Variant(name, [f.name for f in group], sum(f.nbytes for f in group), bits, kept.get(name)))
+        kept = sum((outcomes[entry].tally for entry in entries if entry in outcomes), Tally()).kept
+        variants.append(Variant(name, [f.name for f in group], sum(f.nbytes for f in group), bits, kept))
     return variants

@@ -30,7 +30,7 @@ class InputFile:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         status = os.fstat(self._file.fileno())
-        self.size, self._modified = status.st_size, status.st_mtime_ns
+        self.size, self.modified = status.st_size, status.st_mtime_ns
 
     def read_into(self, offset: int, out: Bytes) -> None:
         rest = out.data
@@ -48,9 +48,16 @@ class InputFile:
         self.read_into(offset, out)
         return out.tobytes()
 
+    def bytes_to_fetch(self, beside: Path) -> int:
+        """What `fetch` will add to the drive that `beside` is on."""
+        return 0
+
+    def fetch(self) -> None:
+        """Make the file local, if it is still on the hub."""
+
     def check_unchanged(self) -> None:
         status = os.fstat(self._file.fileno())
-        if (status.st_size, status.st_mtime_ns) != (self.size, self._modified):
+        if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self._changed()
 
     def _read_some(self, offset: int, out: memoryview) -> int:

@@ -1,4 +1,4 @@
-"""Looking for NaN and infinity in stored floats, without converting them."""
+"""Passes over stored floats that need not convert them: looking for NaN and infinity, and a checksum."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,3 +24,16 @@ def all_finite(data: Bytes, dtype: str) -> bool:
     if whole and _any_set(data[:whole].view(np.uint32), *map(np.uint32, _EXPONENTS[dtype])):
         return False
     return whole == data.size or bool(np.isfinite(data[whole:].view(NUMPY_TYPES[dtype])).all())
+
+
+@kernel
+def _sum_halves(halves: NDArray[np.uint16]) -> int:
+    total = np.uint32(0)
+    for at in range(halves.size):
+        total = np.uint32(total + halves[at])
+    return int(total)
+
+
+def checksum(data: Bytes) -> int:
+    """The sum of the 16-bit words, modulo 2^32. Pieces' sums add up to the whole's, and it runs at memory speed."""
+    return _sum_halves(data.view(np.uint16))

@@ -1,0 +1,149 @@
+"""Encoding rows as any of ggml's block types."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.dtypes import Bytes, Floats, byte_size
+from qconvert.kernels.grids import SPAN, Grid, block_type
+from qconvert.kernels.jit import kernel, step
+from qconvert.kernels.lanes import (
+    LANES,
+    copy_bytes,
+    fma,
+    load,
+    lookup,
+    round_away,
+    splat,
+    splat_int,
+    store,
+    to_int,
+    total,
+)
+from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_in, turn_out
+from qconvert.kernels.search import clamp, inverse, nearest_iq4, plain_scales, search
+from qconvert.kernels.steering import needs_push, next_push
+from qconvert.kernels.tries import tries
+
+
+def encode(
+    dtype: str,
+    values: Floats,
+    out: Bytes,
+    importance: Floats | None = None,
+    update: Floats | None = None,
+    doubt: float = np.inf,
+) -> tuple[float, float, float]:
+    """Encode `values + update` into the rows of `out`. Both inputs go on to a whole panel, with rows of zeros.
+
+    The update is kept whole once its loss is `doubt` standard deviations beyond chance: never, by default.
+    Returns the squared error, which is not finite if a value or a scale is not, and the two sums of a `Tally`.
+    """
+    rows, width = len(out), values.shape[1]
+    fits = len(values) == -(-rows // LANES) * LANES and out.shape[1] == byte_size(dtype, (width,)) and not width % 32
+    if not fits or (update is not None and update.shape != values.shape):
+        raise ValueError(f"cannot encode {values.shape} values as {out.shape} bytes of {dtype}")
+    if importance is not None and importance.shape != (width,):
+        raise ValueError(f"{importance.shape} importances for rows of {width}")
+    grid, codebook, moves = block_type(dtype)
+    places = tries(dtype, grid.high, importance is not None)
+    arguments = (values, values[:0] if update is None else update, float(doubt), thread_panel(), out)
+    return _encode(grid, codebook, moves, places, importance, *arguments)
+
+
+@step
+def _round(
+    grid: Grid, codebook: Floats | None, is_plain: bool, panel: Panel, runs: int, has_update: bool
+) -> tuple[float, float]:
+    """Fill in the codes. Returns the sums of error times error, and of error times update."""
+    values, fields = panel.values, panel.fields
+    squares = along = splat(0)
+    for run in range(runs):
+        scale, offset = run_scale(grid, fields, run)
+        stretch = inverse(load(panel.runs, run * LANES) if is_plain else scale)
+        shift = (0 - offset) * stretch
+        for field in range(run * grid.run >> 2, (run + 1) * grid.run >> 2):
+            codes = splat_int(0)
+            for byte in range(4):
+                at = (4 * field + byte) * LANES
+                x = load(values, at)
+                if codebook is not None:
+                    code = nearest_iq4(fma(x, stretch, shift))
+                    level = lookup(codebook, code)
+                else:
+                    level = round_away(clamp(fma(x, stretch, shift), grid.low, grid.high))
+                    code = (to_int(level) - stored_less(grid.low)) & 255
+                codes |= code << (8 * byte)
+                error = fma(level, scale, offset) - x
+                squares = fma(error, error, squares)
+                if has_update:
+                    along = fma(error, load(panel.update, at), along)
+            store(fields, field * LANES, codes)
+    return total(squares), total(along)
+
+
+@step
+def _pack(moves: NDArray[np.int32], panel: Panel, size: int, out: Bytes, top: int, at: int) -> None:
+    """Move the fields' bits to their places, and `size` bytes of each row to byte `at` of its row in `out`."""
+    word, current = splat_int(0), 0
+    for move in range(len(moves)):
+        if moves[move, 0] != current:
+            store(panel.words, current * LANES, word)
+            word, current = splat_int(0), moves[move, 0]
+        word |= ((load(panel.fields, moves[move, 1] * LANES) >> moves[move, 2]) << moves[move, 3]) & moves[move, 4]
+    store(panel.words, current * LANES, word)
+    turn_out(panel.words, (size + 3) // 4, panel.rows, 0, 0)
+    for row in range(min(LANES, len(out) - top)):
+        copy_bytes(panel.rows, row * WORDS, out, (top + row) * out.shape[1] + at, size)
+
+
+@step
+def _add_update(panel: Panel, columns: int, gain: np.float32) -> float:
+    """Returns the update's energy."""
+    even = odd = splat(0)
+    for at in range(0, columns * LANES, 2 * LANES):
+        a, b = load(panel.update, at), load(panel.update, at + LANES)
+        store(panel.values, at, fma(a, gain, load(panel.values, at)))
+        store(panel.values, at + LANES, fma(b, gain, load(panel.values, at + LANES)))
+        even, odd = fma(a, a, even), fma(b, b, odd)
+    energy: float = total(even + odd)
+    return energy
+
+
+@kernel
+def _encode(
+    grid: Grid,
+    codebook: Floats | None,
+    moves: NDArray[np.int32],
+    places: Floats,
+    importance: Floats | None,
+    values: Floats,
+    update: Floats,
+    doubt: float,
+    panel: Panel,
+    out: Bytes,
+) -> tuple[float, float, float]:
+    width, row_bytes, has_update = values.shape[1], out.shape[1], len(update) > 0
+    done, steps = 0, len(values) // LANES * ((width + SPAN - 1) // SPAN)
+    squares = lost = energy = pushed = push = 0.0
+    is_pushing = False
+    for top in range(0, len(values), LANES):
+        for left in range(0, width, SPAN):
+            columns = min(SPAN, width - left)
+            turn_in(values, top, left, columns, panel.values)
+            own = 0.0
+            if has_update:
+                turn_in(update, top, left, columns, panel.update)
+                own = _add_update(panel, columns, np.float32(1 + push))
+            if len(places):
+                search(grid, codebook, places, importance, left, panel, columns // grid.run)
+            else:
+                plain_scales(grid, panel, columns // grid.run)
+            error, along = _round(grid, codebook, len(places) == 0, panel, columns // grid.run, has_update)
+            _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
+
+            squares, energy, done = squares + error, energy + own, done + 1
+            lost, pushed = lost - along - push * own, pushed + push * own
+            if energy > 0:
+                is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, doubt)
+                push = next_push(lost, energy, pushed, squares, done, steps) if is_pushing else 0.0
+    return squares, energy - lost, energy

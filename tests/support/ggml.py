@@ -1,0 +1,32 @@
+"""ggml's own encoders, called through ctypes."""
+
+import ctypes
+from functools import cache
+
+import gguf
+import numpy as np
+
+from qconvert.dtypes import byte_size
+from tests.support.references import ggml_library
+
+
+@cache
+def _quantize_chunk():
+    function = ctypes.CDLL(str(ggml_library())).ggml_quantize_chunk
+    function.argtypes = [ctypes.c_int, ctypes.c_void_p, ctypes.c_void_p, *[ctypes.c_int64] * 3, ctypes.c_void_p]
+    function.restype = ctypes.c_size_t
+    return function
+
+
+def ggml_encode(values, kind, importance=None):
+    values = np.ascontiguousarray(values, np.float32)
+    out = np.empty((len(values), byte_size(kind, values.shape[1:])), np.uint8)
+    weights = None if importance is None else importance.ctypes.data
+    number = gguf.GGMLQuantizationType[kind]
+    assert _quantize_chunk()(number, values.ctypes.data, out.ctypes.data, 0, *values.shape, weights) == out.size
+    return out
+
+
+def reference_decode(data, kind):
+    """By the gguf package."""
+    return gguf.dequantize(data, gguf.GGMLQuantizationType[kind])
