@@ -22,6 +22,7 @@ FAMILIES = {
     "ministral3": llama.MINISTRAL3,
     "gemma2": gemma.GEMMA2, "gemma3": gemma.GEMMA3, "gemma3_text": gemma.GEMMA3,
     "gemma4": gemma4.GEMMA4, "gemma4_text": gemma4.GEMMA4,
+    "gemma4_unified": gemma4.GEMMA4_UNIFIED, "gemma4_unified_text": gemma4.GEMMA4_UNIFIED,
     "qwen2": qwen.QWEN2, "qwen3": qwen.QWEN3, "qwen3_moe": qwen.QWEN3_MOE,
     "qwen3_5": qwen35.QWEN35, "qwen3_5_text": qwen35.QWEN35,
     "qwen3_5_moe": qwen35.QWEN35_MOE, "qwen3_5_moe_text": qwen35.QWEN35_MOE,
@@ -31,7 +32,8 @@ ARCHITECTURES = frozenset(family.architecture for family in FAMILIES.values())
 
 _GENERATES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
 _TOWER = re.compile(
-    r"(model\.)?(language_model\.)?(vision_tower|audio_tower|visual|multi_modal_projector|embed_vision|embed_audio)\."
+    r"(model\.)?(language_model\.)?"
+    r"(vision_tower|audio_tower|visual|multi_modal_projector|vision_embedder|embed_vision|embed_audio)\."
 )
 _DRAFT_LAYER = re.compile(r"(model\.)?mtp\.")
 # Buffers that older versions saved, and SigLIP's pooling head.

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from qconvert import views
-from qconvert.families import decoder, gemma4_projector, rope
+from qconvert.families import decoder, gemma4_projector, gemma4_unified_projector, rope
 from qconvert.families.config import MAX_HEAD_SIZE, Config
 from qconvert.families.decoder import FULL, SLIDING, Attention
 from qconvert.families.draft import Draft, Family
@@ -138,5 +138,7 @@ _DEFAULTS = decoder.class_defaults(
     tie_word_embeddings=True, sliding_window=512, global_head_dim=512, vocab_size_per_layer_input=262144,
     hidden_size_per_layer_input=256, rope_parameters=_ROPE,
 )  # fmt: skip
+_UNIFIED = _DEFAULTS | {"max_position_embeddings": 262144, "sliding_window": 1024, "hidden_size_per_layer_input": None}
 
 GEMMA4 = Family("Gemma 4", "gemma4", _DEFAULTS, _build, gemma4_projector.build)
+GEMMA4_UNIFIED = Family("Gemma 4", "gemma4", _UNIFIED, _build, gemma4_unified_projector.build)

@@ -17,11 +17,11 @@ VISION_DEFAULTS = {
 }  # fmt: skip
 AUDIO_DEFAULTS = {
     "hidden_size": 1024, "num_hidden_layers": 12, "num_attention_heads": 8, "subsampling_conv_channels": [128, 32],
-    "conv_kernel_size": 5, "use_clipped_linears": True, "rms_norm_eps": 1e-6, "output_proj_dims": 1536,
+    "use_clipped_linears": True, "output_proj_dims": 1536,
 }  # fmt: skip
 _FIXED_AUDIO = {
     "hidden_act": "silu", "residual_weight": 0.5, "attention_chunk_size": 12, "attention_context_left": 13,
-    "attention_context_right": 0, "attention_logit_cap": 50.0, "conv_kernel_size": 5,
+    "attention_context_right": 0, "attention_logit_cap": 50.0, "conv_kernel_size": 5, "rms_norm_eps": 1e-6,
 }  # fmt: skip
 _VISION_NORMS = {
     "input_layernorm": "ln1", "post_attention_layernorm": "attn_post_norm", "pre_feedforward_layernorm": "ln2",
@@ -96,7 +96,7 @@ def _build_audio(config: Config, body: Draft, text_width: int) -> None:
         {
             "audio.projector_type": "gemma4a",
             "audio.num_mel_bins": first,  # transformers sizes the input projection by the first channel count
-            "audio.attention.layer_norm_epsilon": config.number("rms_norm_eps"),
+            "audio.attention.layer_norm_epsilon": _FIXED_AUDIO["rms_norm_eps"],
         }
     )
     body.module("embed_audio.embedding_projection", "mm.a.input_projection", (text_width, output))
@@ -127,8 +127,7 @@ def _move_audio_layer(config: Config, layer: Draft, hidden: int, head_size: int)
     layer.move("self_attn.per_dim_scale", "per_dim_scale.weight", (head_size,), softplus)
     linear("lconv1d.linear_start", "conv_pw1", (2 * hidden, hidden))
     linear("lconv1d.linear_end", "conv_pw2", (hidden, hidden))
-    kernel = (hidden, 1, config.count("conv_kernel_size"))
-    layer.module("lconv1d.depthwise_conv1d", "conv_dw", kernel, partial(views.reshape, shape=(hidden, -1)))
+    layer.module("lconv1d.depthwise_conv1d", "conv_dw", (hidden, 1, 5), partial(views.reshape, shape=(hidden, -1)))
 
 
 def _move_linear(layer: Draft, is_clipped: bool, source: str, target: str, shape: Shape) -> None:

@@ -67,14 +67,14 @@ def _longrope(pairs):
     return {"original_max_position_embeddings": 1024, "rope_parameters": rope | {"partial_rotary_factor": pairs / 32}}
 
 
-def _gemma4(text, **towers):
+def _gemma4(text, model_class="Gemma4ForConditionalGeneration", **towers):
     markers = {
         "boi_token_id": "<|image>", "eoi_token_id": "<image|>", "image_token_id": "<|image|>",
         "video_token_id": "<|video|>", "boa_token_id": "<|audio>", "eoa_token_index": "<audio|>",
         "audio_token_id": "<|audio|>",
     }  # fmt: skip
     config = markers | {"text_config": _GEMMA4 | text, "vision_config": _GEMMA4_VISION | {"standardize": True}}
-    return Kind("Gemma4ForConditionalGeneration", "gemma4", config | towers)
+    return Kind(model_class, "gemma4", config | towers)
 
 
 def _qwen35(model_class, text):
@@ -127,6 +127,10 @@ KINDS = {
     "gemma4-moe": _gemma4({
         "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256,
     }),
+    "gemma4-unified": _gemma4(
+        {}, "Gemma4UnifiedForConditionalGeneration", audio_config={},
+        vision_config={"patch_size": 4, "mm_embed_dim": 64, "mm_posemb_size": 40, "output_proj_dims": 64},
+    ),
     "qwen2": Kind("Qwen2ForCausalLM", "qwen2", _TEXT, padded=True),
     "qwen3": Kind("Qwen3ForCausalLM", "qwen3", _WIDE | {"tie_word_embeddings": True}, padded=True),
     "qwen3-moe": Kind("Qwen3MoeForCausalLM", "qwen3", _WIDE | _EXPERTS | {"norm_topk_prob": True}, padded=True),
