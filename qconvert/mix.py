@@ -21,11 +21,13 @@ OUTTYPES = {
     "q3_k_l": ("Q3_K", 13), "q3_k_m": ("Q3_K", 12), "q3_k_s": ("Q3_K", 11), "q2_k": ("Q2_K", 10),
 }  # fmt: skip
 TENSOR_TYPES = tuple(dict.fromkeys(dtype for dtype, _ in OUTTYPES.values()))
+UNSEARCHED = (*TORCH_NAMES, "Q8_0")  # plainly rounded, so an imatrix changes nothing
 
 # For rows that are not whole blocks of 256: a type with blocks of 32.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 # Norms, routers, position tables and short convolutions, which ggml uses as F32 or which are too touchy to round.
 _ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
+_AUDIO_F32 = re.compile(r"a\.(conv1d\.|input_projection\.|blk\.\d+\.conv_dw\.)")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
@@ -59,7 +61,7 @@ class Overrides:
     @classmethod
     def parse(cls, patterns: Sequence[str], output: str | None, embedding: str | None, pure: bool) -> "Overrides":
         return cls(
-            [_parse_pattern(text) for text in patterns],
+            [_parse_pattern(text) for text in ([patterns] if isinstance(patterns, str) else patterns)],
             None if output is None else parse_tensor_type(output),
             None if embedding is None else parse_tensor_type(embedding),
             pure,
@@ -98,7 +100,7 @@ def choose_types(
     mix = Mix()
     for name in sorted(tensors, key=lambda name: (_layer(name), name)):
         tensor = tensors[name]
-        if len(tensor.shape) < 2 or not name.endswith(".weight") or _ALWAYS_F32.search(name):
+        if _stays_f32(name, tensor):
             mix.types[name] = "F32"
             continue
         if tensor.rows == 1 or name == "per_layer_model_proj.weight":  # `llama-quantize` leaves these as they come
@@ -127,6 +129,21 @@ def choose_types(
         hint = "patterns are searched for in GGUF names, such as `blk.0.attn_v.weight`; `--dry-run` lists them"
         raise refusal("tensor-type", f"no tensor that can be quantized matches {listed}", hint)
     return mix
+
+
+def projector_types(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], outtype: str) -> dict[str, str]:
+    """For `f32`, `f16` or `bf16`. ggml has no bf16 convolution, and copies Gemma 3's projection to transpose it."""
+    default = OUTTYPES[outtype][0]
+    is_gemma3 = metadata.get("clip.projector_type") == "gemma3"
+
+    def choose(name: str, tensor: Tensor) -> str:
+        if name.startswith("v.patch_embd.weight"):
+            return "F16" if default == "F16" and not is_gemma3 else "F32"
+        if default == "F32" or _stays_f32(name, tensor) or _AUDIO_F32.match(name):
+            return "F32"
+        return "F16" if is_gemma3 and name == "mm.input_projection.weight" else default
+
+    return {name: choose(name, tensor) for name, tensor in tensors.items()}
 
 
 def fitting_type(wanted: str, width: int) -> str:
@@ -209,6 +226,10 @@ class _Rules:
             case "q4_k_m" | "q5_k_m" if _is_favoured(layer, self._layers):
                 return "Q6_K"
         return None
+
+
+def _stays_f32(name: str, tensor: Tensor) -> bool:
+    return len(tensor.shape) < 2 or not name.endswith(".weight") or bool(_ALWAYS_F32.search(name))
 
 
 def _is_favoured(index: int, count: int) -> bool:

@@ -12,7 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from qconvert.dtypes import NUMPY_TYPES, Floats, block_layout
+import numpy as np
+
+from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Floats, block_layout
 from qconvert.errors import Refusal, refusal, show_shape
 from qconvert.formats.gguf_values import (
     ARRAY,
@@ -49,11 +51,16 @@ class GgufTensor(Stored):
     def read_into(self, start: int, out: Floats) -> None:
         if self.dtype in NUMPY_TYPES:
             return super().read_into(start, out)
+        data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "gguf")
+        if self.dtype in BLOCK_TYPES:
+            from qconvert.kernels.decode import decode
+
+            return decode(self.dtype, data, out)
         import gguf
 
-        data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "gguf")
         try:
-            out.reshape(-1)[:] = gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype])
+            with np.errstate(all="ignore"):  # a scale that is not finite is the caller's to report
+                out.reshape(-1)[:] = gguf.dequantize(data, gguf.GGMLQuantizationType[self.dtype])
         except NotImplementedError as error:
             message = f"`{self.file.path}` has a tensor of type {self.dtype}, which cannot be decoded"
             raise refusal("gguf-type", message, "convert the model again, to another type") from error

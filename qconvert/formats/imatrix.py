@@ -7,7 +7,7 @@ then, optionally, the number of chunks and the data set's path. Experts follow e
 
 import re
 import struct
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.dtypes import Floats
-from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors, show_shape
+from qconvert.errors import Refusal, fold_names, refusal, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, is_gguf, read_gguf
 from qconvert.formats.gguf_values import MAX_NAME_BYTES
 from qconvert.formats.stored import InputFile
@@ -44,18 +44,30 @@ class Imatrix:
                 found[name] = values.reshape(-1, tensor.width)
             elif not name.endswith("token_embd.weight"):  # its inputs are token ids, and llama.cpp ignores it too
                 misfits.append(name)
-        problems = []
         if misfits:
-            message = f"`{self.path}` does not fit {fold_names(misfits)}"
             first = tensors[misfits[0]]
-            expected = f"{show_shape((*first.shape[:-2], first.width))} values"
-            size = str(self.values[misfits[0]].size)
-            problems.append(Problem("imatrix-shape", message, _MAKE_ONE, expected=expected, found=size))
-        if strangers := [name for name in self.values if name not in tensors]:
-            message = f"`{self.path}` is for a model with {fold_names(strangers)}, which this one lacks"
-            problems.append(Problem("imatrix-shape", message, _MAKE_ONE))
-        refuse_errors(problems)
+            raise refusal(
+                "imatrix-shape",
+                f"`{self.path}` does not fit {fold_names(misfits)}",
+                _MAKE_ONE,
+                expected=f"{show_shape((*first.shape[:-2], first.width))} values",
+                found=str(self.values[misfits[0]].size),
+            )
+        if not found:
+            raise refusal("imatrix-shape", f"`{self.path}` covers none of this model's tensors", _MAKE_ONE)
         return found
+
+    def notes(self, searched: Sequence[str], names: Container[str]) -> list[str]:
+        """What went unused or uncovered. `searched` are those of the model's `names` whose encoder takes weights."""
+        if not searched:
+            return ["the imatrix has no effect on this type"]
+        notes = []
+        # `llama-imatrix` leaves out the embeddings, and by default the head.
+        if uncovered := [name for name in searched if name not in self.values and name.startswith("blk.")]:
+            notes.append(f"the imatrix lacks {fold_names(uncovered, 2)}, which were quantized without it")
+        if strangers := [name for name in self.values if name not in names]:
+            notes.append(f"the imatrix may be another model's: this one has no {fold_names(strangers, 2)}")
+        return notes
 
     def metadata(self) -> dict[str, Any]:
         """The keys that `llama-quantize` records, with file names where it has whole paths."""

@@ -1,0 +1,267 @@
+"""`qconvert gguf`: a model, or an adapter alone, as GGUF files for llama.cpp."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+from typing_extensions import Unpack
+
+from qconvert import families, mix
+from qconvert.adapters import record
+from qconvert.checkpoint import Checkpoint
+from qconvert.commands.deliver import RunOptions, deliver
+from qconvert.commands.gguf_outputs import name_outputs
+from qconvert.commands.inputs import Inputs, Source, default_output, open_model
+from qconvert.errors import Problem, fold_names, refusal
+from qconvert.formats import gguf_adapter
+from qconvert.formats.gguf_writer import weight_file, weight_files
+from qconvert.formats.hf_output import parse_size
+from qconvert.formats.imatrix import read_imatrix
+from qconvert.keep.sidefile import recall_update
+from qconvert.plan import Entry, Plan, WeightFile
+from qconvert.reports import Conversion
+from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer
+
+PROJECTOR = "mmproj"  # its file's variant
+_QUANTIZATION_VERSION = 2  # of ggml's block layouts
+_ADAPTER_OUTTYPES = ("f32", "f16", "bf16", "q8_0")
+# generation_config.json's settings, and the keys under which llama.cpp takes them as its defaults.
+_SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature": "temp",
+             "repetition_penalty": "penalty_repeat"}  # fmt: skip
+
+
+class GgufOptions(TypedDict, total=False):
+    """The keyword arguments that shape a GGUF, for `gguf` and `ollama` alike."""
+
+    imatrix: Source | None  # a file from `llama-imatrix`
+    tensor_type: Sequence[str]  # each is `PATTERN=TYPE`
+    output_tensor_type: str | None
+    token_embedding_type: str | None
+    pure: bool  # one type for all quantized tensors
+    mmproj: bool  # write the projector even if no adapter changed it
+    text_only: bool  # leave it out even if one did
+    pre_tokenizer: str | None  # llama.cpp's name for the tokenizer's splitting rules
+
+
+class Options(Inputs, GgufOptions, RunOptions, total=False):
+    pass
+
+
+@dataclass(frozen=True)
+class GgufPlan:
+    files: list[WeightFile]  # of the language model, type by type
+    projector: WeightFile | None
+    architecture: str
+    metadata: dict[str, Any]  # what all the types share
+    notes: list[str]
+    inputs: list[Path] = field(default_factory=list)  # read besides the checkpoint
+
+
+def gguf(
+    model: Source | None = None,
+    *,
+    output: Source | None = None,
+    outtype: str | Sequence[str] | None = None,
+    split_max_size: str | int | None = None,
+    adapter_only: bool = False,
+    keep_update: bool = True,
+    **options: Unpack[Options],
+) -> Conversion:
+    """Merge any adapters and write a GGUF of each `outtype` (default `q8_0`), from one read of the weights.
+
+    `output` is a file, a folder, or a name with `{ftype}` in it. With `adapter_only`, the adapters are written
+    unmerged, as a LoRA file (default `f32`) for a GGUF of their base.
+    """
+    outtypes = _parse_outtypes(outtype) or ["f32" if adapter_only else "q8_0"]
+    max_size = None if split_max_size in (None, 0, "0") else parse_size(str(split_max_size), "--split-max-size")
+    if adapter_only:
+        _check_adapter_options(outtypes, max_size, options)
+    checkpoint = open_model(model, options, precheck)
+    outputs = name_outputs(checkpoint, output, outtypes, "-lora" if adapter_only else "")
+    if adapter_only:
+        planned = _plan_adapter(checkpoint, outputs.names, options.get("text_only", False))
+    else:
+        planned = plan_gguf(
+            checkpoint,
+            outputs.names,
+            options,
+            keep_update=keep_update,
+            projector_name=outputs.projector,
+            max_size=max_size,
+        )
+    files = planned.files + ([planned.projector] if planned.projector else [])
+    firsts = {file.variant: file.name for file in reversed(files)}  # llama.cpp finds a model's other parts itself
+
+    def check(staging: Path) -> Iterator[Problem]:
+        from qconvert.checks import check_gguf
+
+        for name in firsts.values():
+            yield from check_gguf(staging / name)
+
+    target = outputs.folder if outputs.is_new_folder else outputs.folder / outputs.names[outtypes[0]]
+    report = deliver(
+        checkpoint,
+        Plan(files),
+        target,
+        options,
+        is_folder=outputs.is_new_folder,
+        check=check,
+        keep_update=keep_update,
+        other_inputs=planned.inputs,
+    )
+    first = outputs.folder / firsts[outtypes[0]]
+    run = ["llama-cli", "-m", *(["BASE.gguf", "--lora"] if adapter_only else []), str(first)]
+    if planned.projector:
+        run += ["--mmproj", str(outputs.folder / outputs.projector)]
+    return replace(
+        report,
+        output=str(outputs.folder if len(outtypes) > 1 else first),
+        notes=report.notes + planned.notes,
+        next_steps=[] if report.dry_run else [shlex.join(run)],
+    )
+
+
+def precheck(config: dict[str, Any]) -> None:
+    """Refuse a model that no family can write, before its weights are fetched."""
+    families.family_of(config)
+
+
+def plan_gguf(
+    checkpoint: Checkpoint,
+    names: Mapping[str, str],
+    options: GgufOptions,
+    *,
+    tokenizer: Tokenizer | None = None,
+    chat: bool = False,
+    metadata: Mapping[str, Any] | None = None,
+    keep_update: bool = True,
+    projector_name: str = "mmproj.gguf",
+    max_size: int | None = None,
+) -> GgufPlan:
+    """A model for each outtype in `names`, under the file name given there. `metadata` overrides keys.
+
+    `chat` sets the tokenizer's flags for chats where those differ from plain text's. With `keep_update`, a folder
+    from `qconvert merge` gets its update back from its side file.
+    """
+    overrides = mix.Overrides.parse(
+        options.get("tensor_type") or (),
+        options.get("output_tensor_type"),
+        options.get("token_embedding_type"),
+        options.get("pure", False),
+    )
+    told = len(checkpoint.notes)
+    if keep_update:
+        checkpoint = recall_update(checkpoint)
+    model = families.convert(checkpoint)
+    projector, tower_notes = _plan_projector(checkpoint, projector_name, list(names), options)
+    tokenizer = tokenizer or load_tokenizer(checkpoint)
+    rows = model.tensors["token_embd.weight"].rows
+    notes = [*checkpoint.notes[told:], *model.notes, *tower_notes, *gguf_notes(tokenizer, rows, chat=chat)]
+    shared = {
+        **_general(checkpoint, model.architecture, "model"),
+        "general.name": gguf_name(tokenizer, _model_name(checkpoint)),
+        **_sampling(tokenizer.generation),
+        **model.metadata,
+        **gguf_metadata(tokenizer, rows, options.get("pre_tokenizer"), chat=chat),
+        **(metadata or {}),
+    }
+    imatrix = None if (path := options.get("imatrix")) is None else read_imatrix(Path(path))
+    importance = imatrix.importance(model.tensors) if imatrix else {}
+
+    files = []
+    for outtype, name in names.items():
+        chosen = mix.choose_types(model.tensors, shared, outtype, overrides, imatrix is not None)
+        searched = [key for key, dtype in chosen.types.items() if dtype not in mix.UNSEARCHED]
+        weights = {key: importance[key] for key in searched if key in importance}
+        entries = [Entry(key, model.tensors[key], dtype, 0, weights.get(key)) for key, dtype in chosen.types.items()]
+        keys = shared | _file_type(outtype) | (imatrix.metadata() if imatrix and weights else {})
+        files += weight_files(name, entries, keys, outtype, max_size)
+        own_notes = chosen.notes() + (imatrix.notes(searched, model.tensors) if imatrix else [])
+        notes += [f"{outtype}: {note}" for note in own_notes]
+    if oversized := [entry.name for file in files if max_size and file.nbytes > max_size for entry in file.entries]:
+        notes.append(f"a tensor is never cut, so parts exceed `--split-max-size` for {fold_names(oversized)}")
+    return GgufPlan(files, projector, model.architecture, shared, notes, [imatrix.path] if imatrix else [])
+
+
+def _plan_projector(
+    checkpoint: Checkpoint, name: str, outtypes: Sequence[str], options: GgufOptions
+) -> tuple[WeightFile | None, list[str]]:
+    is_asked, is_declined = options.get("mmproj", False), options.get("text_only", False)
+    if is_asked and is_declined:
+        raise refusal("usage", "`--mmproj` writes the projector, and `--text-only` leaves it out", "give one of them")
+    updated = families.tower_updates(checkpoint)
+    if is_declined:
+        return None, _left_out(updated)
+    if not is_asked and not updated:
+        has_one = families.has_projector(checkpoint.config)
+        return None, ["this is the language model alone; `--mmproj` also writes the projector, for images"] * has_one
+    model = families.projector(checkpoint)
+    outtype = next((outtype for outtype in ("f32", "bf16") if list(outtypes) == [outtype]), "f16")
+    types = mix.projector_types(model.tensors, model.metadata, outtype)
+    entries = [Entry(key, model.tensors[key], dtype) for key, dtype in types.items()]
+    metadata = _general(checkpoint, model.architecture, "mmproj") | _file_type(outtype) | model.metadata
+    notes = list(model.notes)
+    if not is_asked:
+        notes.append(f"the adapter changes {fold_names(updated, 2)}, so images need `{name}`, not the base's projector")
+    return weight_file(name, entries, metadata, PROJECTOR), notes
+
+
+def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: bool) -> GgufPlan:
+    if not checkpoint.adapter_labels:
+        raise refusal("usage", f"`{checkpoint.label}` is a whole model", "`--adapter-only` needs an `--adapter`")
+    if (updated := families.tower_updates(checkpoint)) and not text_only:
+        hint = "leave out `--adapter-only` to merge it into a model and a projector, or drop it with `--text-only`"
+        raise refusal("adapter-only", f"a llama.cpp LoRA file cannot carry the update on {fold_names(updated)}", hint)
+    model = families.convert(checkpoint)
+    tensors = gguf_adapter.lora_tensors(checkpoint, lambda changed: families.convert(changed).tensors, updated)
+    metadata = _general(checkpoint, model.architecture, "adapter") | gguf_adapter.METADATA
+    files = []
+    for outtype, name in names.items():
+        wanted = mix.OUTTYPES[outtype][0]
+        entries = [Entry(key, tensor, mix.fitting_type(wanted, tensor.width)) for key, tensor in tensors.items()]
+        files.append(weight_file(name, entries, metadata | _file_type(outtype), outtype))
+    base_note = f"the file applies to a GGUF of its base, which `qconvert gguf {shlex.quote(checkpoint.label)}` writes"
+    return GgufPlan(files, None, model.architecture, metadata, [*model.notes, *_left_out(updated), base_note])
+
+
+def _left_out(updated: list[str]) -> list[str]:
+    return [f"`--text-only` left out the update on {fold_names(updated, 2)}"] if updated else []
+
+
+def _parse_outtypes(given: str | Sequence[str] | None) -> list[str]:
+    words = [given] if isinstance(given, str) else given or []
+    return list(dict.fromkeys(mix.parse_outtype(name) for word in words for name in word.split(",")))
+
+
+def _check_adapter_options(outtypes: Sequence[str], max_size: int | None, options: Mapping[str, Any]) -> None:
+    keys = [key for key in GgufOptions.__annotations__ if options.get(key) and key != "text_only"]
+    flags = [f"--{key.replace('_', '-')}" for key in keys] + ["--split-max-size"] * (max_size is not None)
+    flags += [f"--outtype {outtype}" for outtype in outtypes if outtype not in _ADAPTER_OUTTYPES]
+    if flags:
+        hint = f"a LoRA file is one small file in {', '.join(_ADAPTER_OUTTYPES)}; use the option for the base's GGUF"
+        raise refusal("usage", f"`--adapter-only` does not go with {fold_names(flags)}", hint)
+
+
+def _model_name(checkpoint: Checkpoint) -> str:
+    return os.fsencode(default_output(checkpoint, "").name).decode(errors="replace")
+
+
+def _general(checkpoint: Checkpoint, architecture: str, kind: str) -> dict[str, Any]:
+    keys = {"general.architecture": architecture, "general.type": kind, "general.name": _model_name(checkpoint)}
+    return keys | {key: text for key, text in checkpoint.metadata.items() if key == record.KEY and kind != "adapter"}
+
+
+def _file_type(outtype: str) -> dict[str, int]:
+    return {"general.file_type": mix.OUTTYPES[outtype][1], "general.quantization_version": _QUANTIZATION_VERSION}
+
+
+def _sampling(generation: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"general.sampling.{key}": np.int32(value) if key == "top_k" else float(value)
+        for setting, key in _SAMPLING.items()
+        if type(value := generation.get(setting, "")) in (int, float) and abs(value) < 1 << 31
+    }
