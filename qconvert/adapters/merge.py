@@ -41,6 +41,8 @@ def merge_adapters(
         if weight != 1 and (adapter.edits.tokens or any(saved.trained for saved in adapter.edits.saved)):
             draft.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
     draft.refuse_faults()
+    for adapter in adapters:
+        vocabulary.require_rows_for_tokens(checkpoint.folder, adapter)
     heads += vocabulary.settle()
 
     for name, terms in draft.terms.items():
@@ -51,6 +53,7 @@ def merge_adapters(
         checkpoint,
         config=draft.config,
         tensors=draft.tensors,
+        unmerged=checkpoint.unmerged or checkpoint.tensors,
         metadata=metadata,
         files=(*checkpoint.files, *(file for adapter in adapters for file in adapter.files)),
         adapter_folders=(*checkpoint.adapter_folders, *(adapter.folder for adapter in adapters)),

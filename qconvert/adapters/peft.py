@@ -33,7 +33,11 @@ def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
     edits = Edits()
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     unknown, repeated = [], []
+    # After a resize, PEFT saves a trained embedding a second time, without saying that it is the trained one.
+    duplicates = {_TRAINED_COPY.sub("", key) for key in tensors if ".modules_to_save." in key}
     for key, tensor in tensors.items():
+        if key in duplicates:
+            continue
         name = _PREFIX.sub("", _WRAPPERS.sub("", key))
         if match := _ROLE.search(name):
             roles, role = modules[name[: match.start()]], match[1] + (match[2] or "")
@@ -58,18 +62,14 @@ def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
 
 
 def _saved(key: str, tensor: Tensor, settings: Settings) -> Saved:
+    """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
     name = _HOLDERS.sub("", _TRAINED_COPY.sub("", key))
     trained = (
         ".modules_to_save." in key
-        or (".original_module." not in key and any(is_within(name, module) for module in settings.modules_to_save))
+        or (".original_module." not in key and any(f"{module}." in name for module in settings.modules_to_save))
         or (settings.trained_biases and name.endswith("bias"))
     )
     return Saved(name, tensor, trained)
-
-
-def is_within(name: str, saved_module: str) -> bool:
-    """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
-    return f"{saved_module}." in name
 
 
 def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: Settings) -> None:

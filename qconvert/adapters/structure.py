@@ -7,6 +7,7 @@ from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.errors import refusal
+from qconvert.tensor import Tensor
 
 _LAYER = re.compile(r"((?:^|\.)(?:layers|layer|h)\.)(\d{1,9})(?=\.)")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer")
@@ -42,7 +43,7 @@ def replicate_layers(draft: Draft, adapters: Sequence[Adapter]) -> None:
         message = "`layer_replication` is merged only into a single stack of layers that are all alike"
         hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
         raise refusal("adapter-option", message, hint)
-    tensors = {}
+    tensors: dict[str, Tensor] = {}
     for name, tensor in draft.tensors.items():
         if match := _LAYER.search(name):
             places = (place for place, layer in enumerate(order) if layer == int(match[2]))
