@@ -116,7 +116,7 @@ def _quoted(command: Command) -> str:
     hint = "a Modelfile has no escapes: change the text, or send it with each request"
     if lost := next((character for character in value if not survives(character)), None):
         raise refusal("modelfile-text", f"the text for {what} holds U+{ord(lost):04X}, which Ollama would drop", hint)
-    if re.fullmatch(r'[^\s"]+', value):
+    if re.fullmatch(r"[\w./+-]+", value):
         return value
     if re.search(r'"""[ \t]*[\r\n]', value):
         message = f'a line of the text for {what} ends with `"""`, where Ollama would cut it'

@@ -1,0 +1,110 @@
+"""A GGUF that another run or another tool made, as the model of a bundle."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from qconvert import mix
+from qconvert.bundle.chat import Vocabulary
+from qconvert.errors import refusal
+from qconvert.formats.gguf_reader import Gguf
+from qconvert.formats.gguf_writer import weight_file
+from qconvert.plan import Entry, WeightFile
+
+ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
+TEMPLATE = "tokenizer.chat_template"
+_ADDED_TYPES = (3, 4)  # control and user-defined tokens
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+_BLOCK = re.compile(r"blk\.(\d{1,9})\.")
+
+
+class ExistingModel:
+    def __init__(self, gguf: Gguf, path: Path) -> None:
+        self.gguf = gguf
+        self.architecture = self._value("general.architecture", str, "")
+        self.tokens = self._value("tokenizer.ggml.tokens", list, [])
+        is_text = self.tokens and isinstance(self.tokens[0], str)
+        if not (is_text and gguf.tensors and self._value("general.type", str, "model") == "model"):
+            hint = "give the language model's GGUF; a projector, an adapter or a vocabulary cannot run alone"
+            raise refusal("gguf-not-model", f"`{path}` is not a whole language model", hint)
+
+    def _value(self, key: str, kind: type, absent: Any) -> Any:
+        value = self.gguf.metadata.get(key, absent)
+        if not isinstance(value, kind):
+            raise refusal("gguf-metadata", f"`{key}` has the wrong type", "`qconvert verify` lists the file's faults")
+        return value
+
+    def _token(self, index: object) -> str:
+        return str(self.tokens[index]) if isinstance(index, int) and 0 <= index < len(self.tokens) else ""
+
+    def _special(self, role: str) -> str:
+        return self._token(self._value(f"tokenizer.ggml.{role}_token_id", int, -1))
+
+    @property
+    def outtype(self) -> str:
+        """Empty if it is none that qconvert writes."""
+        number = self._value("general.file_type", int, -1)
+        return next((name for name, (_, file_type) in mix.OUTTYPES.items() if file_type == number), "")
+
+    @property
+    def templates(self) -> dict[str, str]:
+        keys = {"default": TEMPLATE, "tool_use": f"{TEMPLATE}.tool_use"}
+        return {name: text for name, key in keys.items() if (text := self._value(key, str, ""))}
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        roles = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
+        return {name: text for name, role in roles.items() if (text := self._special(role))}
+
+    @property
+    def stops(self) -> list[str]:
+        listed = map(self._token, self._value("tokenizer.ggml.eos_token_ids", list, []))
+        return list(filter(None, [*map(self._special, ("eot", "eos", "eom")), *listed]))
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        types = self._value("tokenizer.ggml.token_type", list, [])
+        markers = [token for token, kind in zip(self.tokens, types, strict=False) if kind in _ADDED_TYPES]
+        # With no flag, llama.cpp adds a BOS for SentencePiece and for these two kinds of BPE.
+        usual = self._value("tokenizer.ggml.model", str, "") != "gpt2"
+        usual = usual or self._value("tokenizer.ggml.pre", str, "") in ("llama-bpe", "llama3", "tekken")
+        return Vocabulary(self.special_tokens, self._value(ADD_BOS, bool, usual), markers)
+
+    @property
+    def generation(self) -> dict[str, Any]:
+        keys = {name: f"general.sampling.{key}" for key, name in _SAMPLING.items()}
+        return {name: self.gguf.metadata[key] for name, key in keys.items() if key in self.gguf.metadata}
+
+    def copy(self, name: str, adds_bos: bool, templates: dict[str, str]) -> tuple[WeightFile, list[str]]:
+        """The same weights in one file that Ollama runs right, and what was repaired."""
+        metadata: dict[str, Any] = dict(self.gguf.metadata.encoded)
+        notes = []
+        for key, wanted, absent in ((ADD_BOS, adds_bos, None), (ADD_EOS, False, False)):
+            if self.gguf.metadata.get(key, absent) is not wanted:
+                metadata[key] = wanted
+                notes.append(f"`{key}` is set to {str(wanted).lower()} in the copy, so that prompts are as in training")
+        if templates != self.templates:
+            metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE)}
+            metadata |= {TEMPLATE: templates["default"]} if templates else {}
+        tensors = self.gguf.tensors
+        count_key, mtp_key = (f"{self.architecture}.{key}" for key in ("block_count", "nextn_predict_layers"))
+        if self.architecture.startswith("qwen35") and (mtp := self._value(mtp_key, int, 0)):
+            count = self._value(count_key, int, 0)
+            tensors = {n: t for n, t in tensors.items() if not (at := _BLOCK.match(n)) or int(at[1]) < count - mtp}
+            per_layer = [k for k, v in self.gguf.metadata.encoded.items() if v.count == count and _is_per_layer(k)]
+            metadata |= {key: self.gguf.metadata[key][: count - mtp] for key in per_layer} | {count_key: count - mtp}
+            del metadata[mtp_key]
+            notes.append("the MTP layer is left out of the copy, since Ollama 0.24 cannot load it")
+        return weight_file(
+            name, [Entry(n, tensor, tensor.dtype) for n, tensor in tensors.items()], metadata, self.outtype or "copy"
+        ), notes
+
+
+def _is_per_layer(key: str) -> bool:
+    return key.endswith((".head_count", ".head_count_kv", ".feed_forward_length", ".recurrent_layers"))

@@ -1,0 +1,196 @@
+"""`qconvert ollama`: a folder with the finished GGUF and a Modelfile that chats as the model was trained."""
+
+import os
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Unpack
+
+from qconvert import families, mix
+from qconvert.bundle import chat as chats
+from qconvert.bundle import modelfile, names
+from qconvert.bundle import parameters as parameter_lines
+from qconvert.bundle.chat import Chat, OwnTemplate, Vocabulary
+from qconvert.bundle.existing import ADD_BOS, ExistingModel
+from qconvert.bundle.modelfile import Command
+from qconvert.bundle.parameters import Parameters
+from qconvert.checkpoint import Checkpoint
+from qconvert.commands.deliver import deliver
+from qconvert.commands.gguf import GgufOptions, Options, plan_gguf, precheck
+from qconvert.commands.inputs import Inputs, Source, default_output, open_model
+from qconvert.errors import Problem, fold_names, refusal
+from qconvert.formats.gguf_reader import is_gguf, read_gguf
+from qconvert.plan import Plan, WeightFile
+from qconvert.reports import Conversion
+from qconvert.tokenizer import Tokenizer, load_tokenizer
+from qconvert.tokenizer.chat import chat_markers
+
+MODELFILE = "Modelfile"
+_MODEL, _PROJECTOR = "model.gguf", "mmproj.gguf"
+# Before this release a projector sends the model to an old llama.cpp, which knows none of these architectures.
+_LLAMA_SERVER_RELEASE = (0, 30)
+_NEW_ARCHITECTURES = ("gemma4", "qwen35", "qwen35moe")
+
+
+@dataclass(frozen=True)
+class _Model:
+    """The weights of a bundle, and what its Modelfile has to say about them."""
+
+    checkpoint: Checkpoint
+    files: list[WeightFile]  # the language model, then any projector
+    architecture: str
+    context: object  # the length that it was trained for
+    chat: Chat
+    stops: list[str]
+    generation: dict[str, Any]
+    notes: list[str]
+    inputs: list[Path] = field(default_factory=list)
+
+
+def ollama(
+    model: Source | None = None,
+    *,
+    output: Source | None = None,
+    outtype: str | None = None,
+    system: str | None = None,
+    parameters: Parameters | None = None,
+    template: Source | None = None,
+    create: str | None = None,
+    keep_update: bool = True,
+    **options: Unpack[Options],
+) -> Conversion:
+    """Merge any adapters and write an Ollama bundle of `outtype` (default `q8_0`). A GGUF is bundled as it is.
+
+    `template` is a file with a Go or Jinja template to use for the model's own. `create` registers the bundle under
+    that name with the Ollama at OLLAMA_HOST.
+    """
+    own_parameters = parameter_lines.parse(parameters)
+    own_template = None if template is None else OwnTemplate.read(Path(template))
+    system_lines = [Command("SYSTEM", system)] if system else []
+    modelfile.write(system_lines + own_parameters)  # text that cannot be carried is refused before any download
+    server, release = None, (0, 0)
+    if create is not None:
+        from qconvert.bundle.server import Server
+
+        names.check(create)
+        server = Server.of_user()
+        release = server.release()
+
+    source = model if model is not None else options.get("base")
+    if source is not None and is_gguf(Path(source)):
+        _refuse_changing(Path(source), options if model is not None else {**options, "base": None})
+        planned = _existing(Path(source), outtype, own_template, bool(system))
+    else:
+        planned = _converted(model, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), options)
+    if system and not planned.chat.takes_system:
+        hint = "leave out `--system`, or give a template that has one with `--template`"
+        raise refusal("ollama-system", "the template has no place for a system prompt, and would drop it", hint)
+
+    sources, notes = [file.name for file in planned.files], planned.notes + planned.chat.notes
+    can_load = planned.architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
+    if _PROJECTOR in sources and not can_load:
+        notes.append(_projector_note(is_asked := options.get("mmproj", False)))
+        sources = sources if is_asked else [_MODEL]
+    commands = [Command("FROM", f"./{name}") for name in sources] + planned.chat.commands + system_lines
+    commands += parameter_lines.settle(planned.generation, planned.chat.stops + planned.stops, own_parameters)
+    if not modelfile.values(commands, "PARAMETER", "num_ctx"):
+        notes.append(_context_note(planned.context))
+
+    folder = default_output(planned.checkpoint, "-ollama") if output is None else Path(output)
+    report = deliver(
+        planned.checkpoint,
+        Plan(planned.files, {MODELFILE: modelfile.write(commands).encode()}),
+        folder,
+        options,
+        is_folder=True,
+        check=_check,
+        keep_update=keep_update,
+        other_inputs=planned.inputs + ([] if template is None else [Path(template)]),
+    )
+    name = create or names.nearest(Path(os.path.abspath(folder)).name.removesuffix("-ollama"))
+    steps = [shlex.join(["ollama", "create", name, "-f", str(folder / MODELFILE)]), shlex.join(["ollama", "run", name])]
+    if server and not report.dry_run:
+        server.create(name, folder, commands, f"the bundle is written; to try again, run `{steps.pop(0)}`")
+        notes.append(f"Ollama at {server.url.geturl()} now has the model as `{name}`")
+    return replace(report, notes=report.notes + notes, next_steps=[] if report.dry_run else steps)
+
+
+def _check(staging: Path) -> Iterable[Problem]:
+    from qconvert.checks import check_bundle
+
+    return check_bundle(staging)
+
+
+def _converted(
+    model: Source | None, outtype: str, own: OwnTemplate | None, has_system: bool, options: Options
+) -> _Model:
+    checkpoint = open_model(model, options, precheck)
+    architecture = families.family_of(checkpoint.config).architecture
+    tokenizer = load_tokenizer(checkpoint)
+    tokenizer = _with_template(tokenizer, own) if own else tokenizer
+    markers = [token.text for token in tokenizer.added.values()]
+    vocabulary = Vocabulary(tokenizer.special_tokens, tokenizer.add_bos, markers)
+    chat = chats.choose(tokenizer.chat_templates, own, vocabulary, architecture, has_system)
+    planned = plan_gguf(
+        checkpoint,
+        {outtype: _MODEL},
+        options,
+        tokenizer=tokenizer,
+        chat=True,
+        metadata={ADD_BOS: chat.adds_bos},
+        projector_name=_PROJECTOR,
+    )
+    files = planned.files + ([planned.projector] if planned.projector else [])
+    context = planned.metadata.get(f"{architecture}.context_length")
+    stops = [text for index, text in tokenizer.stops.items() if index in tokenizer.added]
+    return _Model(
+        checkpoint, files, architecture, context, chat, stops, tokenizer.generation, planned.notes, planned.inputs
+    )
+
+
+def _with_template(tokenizer: Tokenizer, own: OwnTemplate) -> Tokenizer:
+    """The GGUF holds the user's template too, or Ollama 0.30 might prefer the model's."""
+    if not own.is_jinja:
+        return replace(tokenizer, chat_templates={})
+    start, end = chat_markers(own.text, tokenizer.special_tokens, tokenizer.added)
+    stops = ({} if end is None else {end: tokenizer.added[end].text}) | tokenizer.stops
+    return replace(tokenizer, chat_templates=own.embedded, chat_start_id=start, turn_end_id=end, stops=stops)
+
+
+def _refuse_changing(path: Path, options: Options) -> None:
+    given: dict[str, object] = dict(options)
+    if keys := [key for key in (*Inputs.__annotations__, *GgufOptions.__annotations__) if given.get(key)]:
+        flags = [f"--{key.replace('_', '-').removesuffix('s')}" for key in keys]
+        message = f"`{path}` is a GGUF, which is bundled as it is: {fold_names(flags)} cannot apply"
+        raise refusal("usage", message, "start from the model's Hugging Face folder instead")
+
+
+def _existing(path: Path, outtype: str | None, own: OwnTemplate | None, has_system: bool) -> _Model:
+    gguf = read_gguf(path)
+    model = ExistingModel(gguf, path)
+    if outtype is not None and mix.parse_outtype(outtype) != model.outtype:
+        message = f"`{path}` is not {outtype}, and a GGUF is never quantized again"
+        raise refusal("usage", message, "leave out `--outtype`, or start from the model's Hugging Face folder")
+    templates = own.embedded if own else model.templates
+    chat = chats.choose(templates, own, model.vocabulary, model.architecture, has_system)
+    file, notes = model.copy(_MODEL, chat.adds_bos, templates)
+    checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
+    context = gguf.metadata.get(f"{model.architecture}.context_length")
+    return _Model(checkpoint, [file], model.architecture, context, chat, model.stops, model.generation, notes)
+
+
+def _projector_note(is_referenced: bool) -> str:
+    if is_referenced:
+        return f"this bundle needs Ollama 0.30 or later; for an earlier one, delete the line `FROM ./{_PROJECTOR}`"
+    return (
+        f"the Modelfile leaves out `{_PROJECTOR}`, with which Ollama before 0.30 cannot load the model; "
+        f"for images on a later release, add the line `FROM ./{_PROJECTOR}`"
+    )
+
+
+def _context_note(context: object) -> str:
+    limit = f", up to the model's {context}" if isinstance(context, int) else ""
+    return f"Ollama may keep as few as 4096 tokens of a chat; `--parameter num_ctx=N` raises that{limit}"
