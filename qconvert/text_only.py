@@ -10,14 +10,15 @@ from qconvert.errors import fold_names, refusal
 
 _CLASSES = {
     "gemma": "GemmaForCausalLM", "gemma2": "Gemma2ForCausalLM", "gemma3_text": "Gemma3ForCausalLM",
-    "gemma4_text": "Gemma4ForCausalLM", "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
+    "gemma4_text": "Gemma4ForCausalLM", "gemma4_unified_text": "Gemma4UnifiedForCausalLM",
+    "llama": "LlamaForCausalLM", "mistral": "MistralForCausalLM",
     "ministral3": "Ministral3ForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM",
     "qwen3_5_text": "Qwen3_5ForCausalLM", "qwen3_5_moe_text": "Qwen3_5MoeForCausalLM",
 }  # fmt: skip
 # The language model's type where `text_config` leaves it out.
 _INNER_TYPES = {
     "gemma3": "gemma3_text", "gemma4": "gemma4_text", "qwen3_5": "qwen3_5_text", "qwen3_5_moe": "qwen3_5_moe_text",
-    "mistral3": "mistral", "llava": "llama", "llava_next": "llama",
+    "gemma4_unified": "gemma4_unified_text", "mistral3": "mistral", "llava": "llama", "llava_next": "llama",
 }  # fmt: skip
 # These have no causal-LM class of their own. Their three position axes are equal on text, which is plain RoPE.
 _PLAIN_TWINS = {"qwen2_vl": "qwen2", "qwen2_5_vl": "qwen2", "qwen3_vl": "qwen3"}
@@ -27,7 +28,7 @@ _INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_vers
 _BODY = re.compile(r"(?:model\.)?(?:language_model\.(?:model\.)?|text_model\.)?(.*)", re.DOTALL)
 _TOWER = re.compile(
     r"(model\.)?(vision_tower|audio_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|embed_audio"
-    r"|image_newline)\b"
+    r"|vision_embedder|image_newline)\b"
 )
 
 

@@ -15,11 +15,10 @@ from qconvert.dtypes import float_type
 from qconvert.errors import Problem, refusal
 from qconvert.formats.hf_output import default_dtype, is_gemma, parse_size, plan_weights
 from qconvert.formats.side_files import side_files
+from qconvert.keep.sidefile import plan_side_file
 from qconvert.plan import Plan
 from qconvert.reports import Conversion
 from qconvert.tokenizer import load_tokenizer
-
-LEAST_KEPT = 0.9  # below this, the summary names a type that keeps the update
 
 
 class Options(Inputs, RunOptions, total=False):
@@ -39,6 +38,7 @@ def merge(
     """Merge adapters into their base, and write a folder that transformers and vLLM load.
 
     `dtype` is `bf16`, `f16` or `f32`, and defaults to the base's. `text_only` leaves out a multimodal model's towers.
+    `keep_update` adds the small file that lets a later `gguf` or `ollama` keep the update through quantization.
     """
     return _write_folder(model, output, "-merged", dtype, max_shard_size, text_only, keep_update, options)
 
@@ -78,11 +78,13 @@ def _write_folder(
     tokenizer = load_tokenizer(checkpoint)
     weights = plan_weights(checkpoint, stored_as, shard_bytes)
     sides = side_files(checkpoint, tokenizer, stored_as, with_processor=not text_only)
-    plan = Plan(weights.files, sides | weights.side_files)
+    plan = Plan(weights.files, sides | weights.side_files, plan_side_file(weights.files) if keep_update else None)
     target = default_output(checkpoint, suffix) if output is None else Path(output)
     report = deliver(checkpoint, plan, target, options, is_folder=True, check=_check, keep_update=keep_update)
 
-    notes = [*report.notes, *tokenizer.notes, *_type_notes(checkpoint, stored_as, report.update_kept)]
+    notes = [*report.notes, *tokenizer.notes]
+    if stored_as == "F16" and is_gemma(checkpoint):
+        notes.append("Gemma overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
     if suffix == "-merged" and not checkpoint.adapter_folders:
         notes.append("no adapter was given, so nothing was merged; name one with `--adapter`")
     if not tokenizer.files.keys() - {"generation_config.json"}:
@@ -94,12 +96,3 @@ def _check(folder: Path) -> Iterable[Problem]:
     from qconvert.checks import check_folder
 
     return check_folder(folder, quick=True)
-
-
-def _type_notes(checkpoint: Checkpoint, dtype: str, update_kept: float | None) -> list[str]:
-    notes = []
-    if dtype == "F16" and is_gemma(checkpoint):
-        notes.append("Gemma overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
-    if dtype != "F32" and update_kept is not None and update_kept < LEAST_KEPT:
-        notes.append(f"the update is so small that {dtype.lower()} rounds part of it away; `--dtype f32` keeps it")
-    return notes

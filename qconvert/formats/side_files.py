@@ -11,9 +11,9 @@ from qconvert.dtypes import TORCH_NAMES
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.tokenizer import Tokenizer, files
 from qconvert.tokenizer.chat import embedded_templates
+from qconvert.tokenizer.encoders import agreeing_sentencepiece
 from qconvert.tokenizer.reading import GENERATION_CONFIG, token_ids
 from qconvert.tokenizer.records import TOKEN_FLAGS
-from qconvert.tokenizer.sentencepiece_file import read_sentencepiece
 
 SideFiles: TypeAlias = dict[str, bytes | Path]
 
@@ -193,12 +193,8 @@ def _base_sentencepiece(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[st
     if "tokenizer.model" in tokenizer.files or tokenizer.encoder is None:
         return {}
     paths = files.find(checkpoint.folder, ["tokenizer.model"])
-    if not paths or (model := read_sentencepiece(paths["tokenizer.model"])) is None:
-        return {}
-    texts = {index: text for text, index in tokenizer.encoder.vocabulary().ids.items()}
-    same_extent = all(index < len(model.pieces) or index in tokenizer.added for index in texts)
-    texts |= {index: token.text for index, token in tokenizer.added.items()}
-    return paths if same_extent and list(map(texts.get, range(len(model.pieces)))) == model.pieces else {}
+    agrees = paths and agreeing_sentencepiece(paths["tokenizer.model"], tokenizer.encoder.vocabulary(), tokenizer.added)
+    return paths if agrees else {}
 
 
 def _custom_code(folders: list[Path], settings: list[dict[str, Any]]) -> SideFiles:

@@ -29,6 +29,19 @@ def read_encoder(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Enco
     return None
 
 
+def agreeing_sentencepiece(
+    path: Path, vocabulary: Vocabulary, added: Mapping[int, AddedToken]
+) -> sentencepiece_file.SentencePieceModel | None:
+    """The tokenizer.model at `path`, unless tokens have been renamed or learned since it was made."""
+    model = sentencepiece_file.read_sentencepiece(path)
+    if model is None:
+        return None
+    texts = dict(zip(vocabulary.ids.values(), vocabulary.ids, strict=True))
+    covers = all(index in added for index in texts if index >= len(model.pieces))
+    texts |= {index: token.text for index, token in added.items()}
+    return model if covers and list(map(texts.get, range(len(model.pieces)))) == model.pieces else None
+
+
 def added_token(path: Path, token_id: object, record: object) -> tuple[int, AddedToken]:
     """One entry of tokenizer.json's `added_tokens`, or of tokenizer_config.json's `added_tokens_decoder`."""
     if not (isinstance(record, dict) and isinstance(text := record.get("content"), str)):

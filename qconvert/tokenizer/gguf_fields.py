@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from qconvert.errors import fold_names, refusal
 from qconvert.tokenizer import splitting
-from qconvert.tokenizer.encoders import malformed
+from qconvert.tokenizer.encoders import agreeing_sentencepiece, malformed
+from qconvert.tokenizer.reading import token_ids
 from qconvert.tokenizer.records import AddedToken, Encoder, Tokenizer, Vocabulary
 from qconvert.tokenizer.sentencepiece_file import BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED
 
@@ -54,8 +55,10 @@ def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, ch
     else:
         prefix = splitting.space_prefix(encoder.steps)
         add_space = prefix == "always" or (prefix == "first" and not (chat and tokenizer.chat_start_id is not None))
-        fields |= {"pre": "default", "scores": _scores(vocabulary, rows), "add_space_prefix": add_space}
+        fields |= {"pre": "default", "scores": _scores(tokenizer, vocabulary, rows), "add_space_prefix": add_space}
     fields |= _marker_ids(tokenizer, rows)
+    if suppressed := [index for index in token_ids(tokenizer.generation.get("suppress_tokens")) if index < rows]:
+        fields["suppress_tokens"] = suppressed
     # Ollama takes a missing flag for true. A tokenizer saved from training may add an EOS, which would end each prompt.
     fields |= {"add_bos_token": _add_bos(tokenizer, model, chat), "add_eos_token": False}
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | _template_fields(tokenizer)
@@ -189,10 +192,15 @@ def _added_entry(token: AddedToken, model: str, stops: bool) -> tuple[str, int]:
     return token.text.replace(splitting.SPACE, " ") if model == "llama" else token.text, USER_DEFINED
 
 
-def _scores(vocabulary: Vocabulary, rows: int) -> NDArray[np.float32]:
-    """SentencePiece joins the pair whose piece scores highest, so a piece's score is minus its first merge's rank."""
-    if vocabulary.scores is not None:
-        return np.array((vocabulary.scores + [-1000.0] * rows)[:rows], np.float32)
+def _scores(tokenizer: Tokenizer, vocabulary: Vocabulary, rows: int) -> NDArray[np.float32]:
+    """SentencePiece joins the pair whose piece scores highest. Without its file, a piece's first merge ranks it."""
+    known, path = vocabulary.scores, tokenizer.files.get("tokenizer.model")
+    if known is None and path and (model := agreeing_sentencepiece(path, vocabulary, tokenizer.added)):
+        known = model.scores
+    if known is not None:
+        scores = np.array((known + [-10000.0] * rows)[:rows], np.float32)
+        scores[[index for index in tokenizer.added if index < rows]] = -1000
+        return scores
     count, find = len(vocabulary.merges), vocabulary.ids.get
     made = np.fromiter((find(merge.replace(" ", "", 1), rows) for merge in vocabulary.merges), np.intp, count)
     ranks = np.full(rows + 1, count, np.intp)

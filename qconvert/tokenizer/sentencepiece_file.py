@@ -50,10 +50,7 @@ def parse_sentencepiece(data: bytes, what: str) -> SentencePieceModel:
             if number != 1:
                 specs[number] = dict(_fields(message)) if number in (2, 3) else {}
                 continue
-            fields = dict(_fields(message))
-            text, score, kind = fields[1], fields.get(2, bytes(4)), fields.get(3, NORMAL)
-            if not (isinstance(text, bytes) and isinstance(score, bytes) and isinstance(kind, int)):
-                raise ValueError("a piece has fields of the wrong types")
+            text, score, kind = _piece(message)
             pieces.append(text.decode())
             scores.append(_FLOAT.unpack(score)[0])
             types.append(kind)
@@ -65,6 +62,17 @@ def parse_sentencepiece(data: bytes, what: str) -> SentencePieceModel:
     # normalizer_spec (3) has precompiled_charsmap (2), add_dummy_prefix (3) and remove_extra_whitespaces (4).
     rewrites = bool(normalizer.get(2) or normalizer.get(4, 1))
     return SentencePieceModel(pieces, scores, types, trainer.get(3) == 2, bool(normalizer.get(3, 1)), rewrites)
+
+
+def _piece(message: bytes) -> tuple[bytes, bytes, int]:
+    """Its text (field 1), score (2) and type (3)."""
+    if len(message) - 7 == message[1] < 128 and message[0] == 0x0A and message[-5] == 0x15:
+        return message[2:-5], message[-4:], NORMAL  # as nearly all are: a short text and a score
+    fields = dict(_fields(message))
+    text, score, kind = fields[1], fields.get(2, bytes(4)), fields.get(3, NORMAL)
+    if not (isinstance(text, bytes) and isinstance(score, bytes) and isinstance(kind, int)):
+        raise ValueError("a piece has fields of the wrong types")
+    return text, score, kind
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:

@@ -13,6 +13,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cache, lru_cache, wraps
+from string import Formatter
 from typing import Any
 
 import jinja2
@@ -38,7 +39,8 @@ _MULTIPLYING = {
     "slice", "to_bytes", "tojson", "translate", "wordwrap", "zfill", "strip", "lstrip", "rstrip", "trim",
 }  # fmt: skip
 _UNBOUNDED_FILTERS = ("pprint", "random", "striptags", "urlize")
-_WIDE_FIELD = re.compile(r"%(\([^)]{0,99}\))?[-+ #0-9.]{0,9}(\*|\d{4})|\{[^{}]{0,99}:[^{}]{0,9}(\{|\d{4})")
+# A width or precision of four digits or more, or one taken from an argument.
+_WIDE_PERCENT_FIELD = re.compile(r"[%)][-+ #0-9.]*?(\*|\d{4})")
 
 
 def render(template: str, messages: Sequence[Mapping[str, Any]], **variables: Any) -> str:
@@ -89,7 +91,7 @@ def _size(value: object) -> int:
             size += len(item) * _ITEM
         elif isinstance(item, dict):
             pending += item.items()
-        elif isinstance(item, Collection):
+        elif isinstance(item, Collection) and not isinstance(item, Context):  # some filters are passed the context
             pending += item
     return size
 
@@ -112,8 +114,12 @@ def _require_small_product(*operands: object) -> None:
         raise SecurityError("it multiplies large values")
 
 
-def _require_narrow_fields(pattern: object) -> None:
-    if _WIDE_FIELD.search(str(pattern)):
+def _require_narrow_fields(pattern: object, in_braces: bool = False) -> None:
+    if in_braces:
+        wide = any(re.search(r"\{|\d{4}", spec or "") for _, _, spec, _ in Formatter().parse(str(pattern)))
+    else:
+        wide = bool(_WIDE_PERCENT_FIELD.search(str(pattern)))
+    if wide:
         raise SecurityError("it formats a field of unbounded width")
 
 
@@ -160,7 +166,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
         name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
         if name in ("format", "format_map"):
-            _require_narrow_fields(subject)
+            _require_narrow_fields(subject, in_braces=True)
         call = super().call
         return _weighed_call(name, subject, lambda *a, **k: call(context, function, *a, **k, **scopes), args, kwargs)
 
