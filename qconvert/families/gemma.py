@@ -7,7 +7,6 @@ from qconvert.families import decoder, gemma3_projector, rope
 from qconvert.families.config import Config
 from qconvert.families.decoder import Attention, plus_one
 from qconvert.families.draft import Change, Draft, Family
-from qconvert.tensor import Parts, Tensor
 
 NORMS = {
     "input_layernorm": "attn_norm", "post_attention_layernorm": "post_attention_norm",
@@ -24,9 +23,10 @@ def _build_gemma2(config: Config, draft: Draft) -> None:
         draft.metadata[cap] = config.number(cap)
     if draft.tensors.pop("output.weight", None):  # llama.cpp has no place for it
         draft.copies["lm_head.weight"] = draft.tensors["token_embd.weight"]
-    query = _query_scale(config, attention, layers_of_27b=46)
+    # Scaling the input scales the scores by the square. It scales the output too, which the next norm undoes.
+    input_norm = _scaled_norm(math.sqrt(_missing_scale(config, attention, layers_of_27b=46)))
     for layer in decoder.layers(body):
-        _move_layer(layer, attention, query)
+        _move_layer(layer, attention, input_norm)
 
 
 def _build_gemma3(config: Config, draft: Draft) -> None:
@@ -36,12 +36,11 @@ def _build_gemma3(config: Config, draft: Draft) -> None:
     rope.write_sliding(config, draft)
     if not config.parent and config.get("final_logit_softcapping"):  # the multimodal class never caps
         draft.metadata["final_logit_softcapping"] = config.number("final_logit_softcapping")
-    query = _query_scale(config, attention, layers_of_27b=62)
+    query_norm = _scaled_norm(_missing_scale(config, attention, layers_of_27b=62))
     for layer in decoder.layers(body):
-        _move_layer(layer, attention, None)
-        attention.move_norms(layer, plus_one)
-        if query:  # the norm would undo a scale on the projection
-            layer.module("self_attn.q_norm", "attn_q_norm", (attention.head_size,), lambda norm: query(plus_one(norm)))
+        _move_layer(layer, attention, plus_one)
+        layer.module("self_attn.q_norm", "attn_q_norm", (attention.head_size,), query_norm)
+        layer.module("self_attn.k_norm", "attn_k_norm", (attention.head_size,), plus_one)
 
 
 def _begin(config: Config, draft: Draft, period: int, usual_period: int) -> tuple[Draft, Attention]:
@@ -58,27 +57,23 @@ def _begin(config: Config, draft: Draft, period: int, usual_period: int) -> tupl
     return body, attention
 
 
-def _move_layer(layer: Draft, attention: Attention, query: Change | None) -> None:
+def _move_layer(layer: Draft, attention: Attention, input_norm: Change) -> None:
     for source, target in NORMS.items():
-        layer.module(source, target, (attention.hidden,), plus_one)
-    attention.move(layer, query=query)
+        layer.module(source, target, (attention.hidden,), input_norm if target == "attn_norm" else plus_one)
+    attention.move(layer)
     attention.move_output(layer)
     decoder.move_mlp(layer.under("mlp."), attention.hidden, layer.metadata["feed_forward_length"])
 
 
-def _query_scale(config: Config, attention: Attention, layers_of_27b: int) -> Change | None:
-    """llama.cpp infers the attention scale from the layer count. Where that is wrong, the queries make up for it."""
+def _missing_scale(config: Config, attention: Attention, layers_of_27b: int) -> float:
+    """llama.cpp infers the attention scale from the layer count. This is the factor that its scores then lack."""
     is_27b = config.count("num_hidden_layers") == layers_of_27b
     inferred = attention.hidden // attention.heads if is_27b else attention.head_size
-    factor = math.sqrt(inferred / config.number("query_pre_attn_scalar"))
+    return math.sqrt(inferred / config.number("query_pre_attn_scalar"))
 
-    def scale(tensor: Tensor) -> Tensor:
-        view = views.mapped(tensor, lambda values: values * factor)
-        view.packing = tensor.packing
-        view.parts = tensor.parts and Parts(scale(tensor.parts.base), scale(tensor.parts.update))
-        return view
 
-    return None if factor == 1 else scale
+def _scaled_norm(factor: float) -> Change:
+    return lambda norm: views.mapped(norm, lambda values: (values + 1) * factor)
 
 
 _SHARED = {"tie_word_embeddings": True, "query_pre_attn_scalar": 256, "sliding_window": 4096}
