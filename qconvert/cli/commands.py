@@ -94,7 +94,7 @@ def dequantize(**values: Any) -> None:
 @click.option("--split-max-size", metavar="SIZE", help="Split into files of at most this size, such as 40GB.")
 @options.flag("--mmproj", "Write the vision projector too, even if training left it alone.")
 @options.text_only
-@options.flag("--adapter-only", "Write the adapter alone, as a llama.cpp LoRA file.")
+@options.flag("--adapter-only", "Write the adapter alone, as a llama.cpp LoRA file, in f32 by default.")
 @options.writing
 def gguf(**values: Any) -> None:
     """Merge any adapters, quantize, and write a GGUF for llama.cpp, in one pass.
@@ -110,7 +110,7 @@ def gguf(**values: Any) -> None:
     _run(values)
 
 
-@qconvert.command(short_help="Write a GGUF and a Modelfile that chats as the model was trained.")
+@qconvert.command(short_help="Merge and quantize into a bundle for Ollama.")
 @options.model
 @options.inputs
 @options.output("DIR", "The folder to write.")
@@ -118,7 +118,9 @@ def gguf(**values: Any) -> None:
 @click.option("--create", metavar="NAME", help="Register the bundle with the Ollama at OLLAMA_HOST.")
 @click.option("--system", metavar="TEXT", help="The default system prompt.")
 @click.option("--parameter", "parameters", multiple=True, metavar="KEY=VALUE", help="Such as num_ctx=8192. Repeatable.")
-@click.option("--template", type=options.PATH, metavar="FILE", help="A template to use instead of the model's own.")
+@click.option(
+    "--template", type=options.PATH, metavar="FILE", help="A Go or Jinja template to use instead of the model's own."
+)
 @options.quantizing
 @options.flag("--mmproj", "Include the vision projector, even if only a newer Ollama loads it.")
 @options.text_only

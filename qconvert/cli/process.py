@@ -31,6 +31,8 @@ class _Signals:
             # What the parent ignores, as `nohup` does, stays ignored.
             if (number := getattr(signal, name, None)) and signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._stop)
+        report = sys.unraisablehook
+        sys.unraisablehook = lambda lost: None if lost.exc_type is Stopped else report(lost)
 
     def raise_if_stopped(self) -> None:
         """Python drops an exception that is raised in a finalizer or a C callback, and compiling runs many."""

@@ -12,6 +12,8 @@ from qconvert.publish.lock import Lock
 from qconvert.publish.overwrite import Protected, contents, real, refuse_replacing_files, refuse_replacing_folder
 from qconvert.publish.stage import PREFIX, Stage, clear, work_folder
 
+_PART = re.compile(r"-\d{5}-of-\d{5}\.gguf$")
+
 
 class Destination:
     """The folder `output`, or the files `names` in `output`'s parent. Making one writes nothing, and may refuse."""
@@ -71,8 +73,9 @@ class Destination:
     def _earlier_files(self) -> list[Path]:
         """Files with the new names, and the same model split in another way, whose parts would be left stale."""
         folder = self._path.parent
-        part = re.compile(re.escape(self._path.stem) + r"-\d{5}-of-\d{5}\.gguf")
-        names = {self._path.name, *self._names, *filter(part.fullmatch, (p.name for p in folder.glob("*-of-*.gguf")))}
+        models = {_PART.sub(".gguf", name) for name in (self._path.name, *self._names)}
+        parts = (path.name for path in folder.glob("*-of-*.gguf") if _PART.sub(".gguf", path.name) in models)
+        names = {*models, *parts, *self._names}
         return [folder / name for name in sorted(names) if os.path.lexists(folder / name)]
 
     def _open_stage(self, cleanup: ExitStack) -> Stage:

@@ -98,7 +98,7 @@ def _stranger_among(paths: Sequence[Path], names: Collection[str]) -> Path | Non
         path, name = waiting.pop()
         if path.is_dir() and not path.is_symlink() and (inner := contents(path)):
             waiting += [(child, f"{name}/{child.name}") for child in inner]
-        elif path.suffix in (".gguf", ".safetensors") and not name.startswith("qconvert"):
+        elif path.suffix in (".gguf", ".safetensors") and name == path.name:
             if not (_is_gguf(path) or b'"qconvert' in _start_of(path, _MARK_WITHIN)):
                 return path
             has_weights = True

@@ -105,7 +105,7 @@ def main():
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, _too_slow)
-    flags = [f"-max_len={max(4096, 2 * max(map(len, seeds)))}", "-timeout=0", f"-artifact_prefix={findings}/"]
+    flags = [f"-max_len={max(4096, 2 * max(map(len, seeds)))}", "-timeout=3600", f"-artifact_prefix={findings}/"]
     atheris.Setup([sys.argv[0], str(corpus), *flags], test_one, custom_mutator=mutate)
     started = time.process_time()
     atheris.Fuzz()

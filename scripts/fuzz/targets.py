@@ -175,9 +175,12 @@ def _template_seeds() -> list[bytes]:
     sources = [
         _CHAT,
         "{% set n = namespace(a='x') %}{% for i in range(3) %}{% set n.a = n.a ~ n.a + 'y' * 2 %}{% endfor %}{{ n.a }}",
-        "{% macro f(a, b=2) %}{{ a[1:] if a else b ** 3 }}{% endmacro %}{{ f(messages | map(attribute='role') | list) }}",
-        "{{ messages | tojson(indent=2) }}{{ '%s %5d' % ('a', 7) }}{{ '{:>4}'.format(1.5) }}{{ strftime_now('%d %b') }}",
-        "{% if tools is none %}{{ 'a,b'.split(',') | join('-') | center(9) }}{% else %}{{ raise_exception('no') }}{% endif %}",
+        "{% macro f(a, b=2) %}{{ a[1:] if a else b ** 3 }}{% endmacro %}"
+        "{{ f(messages | map(attribute='role') | list) }}",
+        "{{ messages | tojson(indent=2) }}{{ '%s %5d' % ('a', 7) }}{{ '{:>4}'.format(1.5) }}"
+        "{{ strftime_now('%d %b') }}",
+        "{% if tools is none %}{{ 'a,b'.split(',') | join('-') | center(9) }}"
+        "{% else %}{{ raise_exception('no') }}{% endif %}",
         "{% generation %}{% for k, v in {'a': [1]} | dictsort recursive %}{{ loop.index }}{% break %}{% endfor %}"
         "{% endgeneration %}{% filter upper %}a{% endfilter %}{% set b %}c{% endset %}{% raw %}{{{% endraw %}",
     ]

@@ -120,6 +120,13 @@ def test_stale_parts_go_and_neighbours_stay(tmp_path):
     assert held(tmp_path) == NEW_PARTS | neighbours
 
 
+def test_each_of_several_models_loses_its_stale_files(tmp_path):
+    fill(tmp_path, OLD_PARTS | {"n.gguf": b"GGUF old"})
+    files = NEW_PARTS | {"n-00001-of-00002.gguf": b"GGUF new", "first.gguf": b"GGUF new"}
+    write(tmp_path / "first.gguf", files)
+    assert held(tmp_path) == files
+
+
 @pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize("output", ["run/base", "run", "run/base/../base", "."])
 def test_an_output_that_is_or_holds_an_input_is_refused(tmp_path, output, force):
