@@ -5,10 +5,11 @@
 Each run fills one folder, named after the two versions. The committed folders came from:
 
     transformers==4.51.3 peft==0.15.2    python make_goldens.py llama gemma3 mixtral gpt2
+    transformers==5.27.1 peft==0.18.1    python make_goldens.py mixtral
+    transformers==5.27.1 peft==0.19.0    python make_goldens.py mixtral
     transformers==5.27.1 peft==0.22.0    python make_goldens.py llama gemma3 mixtral
 """
 
-import json
 import os
 import sys
 from pathlib import Path
@@ -86,7 +87,6 @@ def write(name):
         model.save_pretrained(folder)
         (folder / "README.md").unlink()
         save_file(inputs | {"logits": model(**inputs).logits.contiguous()}, folder / "expected.safetensors")
-        assert json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"] == name
 
 
 if __name__ == "__main__":

@@ -7,11 +7,11 @@ from collections.abc import Collection
 EMBEDDING_MODULES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 
 # Containers that come and go between transformers releases, between a model's classes, and in MLX.
-_CONTAINERS = frozenset(("model", "language_model", "base_model", "switch_glu"))
+_CONTAINERS = frozenset(("model", "language_model", "text_model", "base_model", "multimodal_embedder", "switch_glu"))
 _BACKBONES = frozenset(("transformer", "backbone", "thinker", "bert", "roberta", "deberta", "gpt_neox"))
 _SYNONYMS = {
     "block_sparse_moe": "mlp", "switch_mlp": "experts", "router": "gate", "embed_out": "lm_head",
-    "gamma": "weight", "beta": "bias",
+    "vision_embedder": "embed_vision", "gamma": "weight", "beta": "bias",
 }  # fmt: skip
 _EXPERT_SYNONYMS = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
 _RESPELLINGS = {

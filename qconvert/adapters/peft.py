@@ -64,11 +64,9 @@ def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
 def _saved(key: str, tensor: Tensor, settings: Settings) -> Saved:
     """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
     name = _HOLDERS.sub("", _TRAINED_COPY.sub("", key))
-    trained = (
-        ".modules_to_save." in key
-        or (".original_module." not in key and any(f"{module}." in name for module in settings.modules_to_save))
-        or (settings.trained_biases and name.endswith("bias"))
-    )
+    listed = any(f"{module}." in name for module in settings.modules_to_save)
+    bias = settings.trained_biases and name.endswith("bias")
+    trained = ".modules_to_save." in key or (".original_module." not in key and (listed or bias))
     return Saved(name, tensor, trained)
 
 

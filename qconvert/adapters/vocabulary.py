@@ -17,11 +17,24 @@ _EMBEDDINGS = (
     "embeddings.word_embeddings.weight", "embeddings.tok_embeddings.weight",
 )  # fmt: skip
 _SHARED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-_HEADS = {
-    "whisper": "proj_out", "biogpt": "output_projection", "gpt_neox": "embed_out", "bert": "cls.predictions.decoder",
-    "roberta": "lm_head.decoder", "xlm-roberta": "lm_head.decoder", "camembert": "lm_head.decoder",
-    "distilbert": "vocab_projector", "modernbert": "decoder", "albert": "predictions.decoder",
-}  # fmt: skip
+# Where a head is not called `lm_head`: its name, and the model types that use it.
+_HEAD_USERS = {
+    "proj_out": ("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"),
+    "output_projection": ("biogpt", "trocr"),
+    "embed_out": ("gpt_neox", "gpt_neox_japanese"),
+    "lm_head.out_proj": ("t5gemma", "t5gemma2"),
+    "head": ("rwkv",),
+    "output": ("git", "internlm2"),
+    "transformer.output_layer": ("chatglm",),
+    "lm_loss": ("xlnet",),
+    "pred_layer.proj": ("xlm", "flaubert"),
+    "cls.predictions.decoder": ("bert", "big_bird", "ernie", "megatron-bert", "roformer"),
+    "lm_head.decoder": ("roberta", "xlm-roberta", "camembert"),
+    "predictions.decoder": ("albert",),
+    "vocab_projector": ("distilbert",),
+    "decoder": ("modernbert", "modernbert-decoder"),
+}
+_HEADS = {model_type: head for head, model_types in _HEAD_USERS.items() for model_type in model_types}
 _RESIZED_WITH_IT = ("embed_tokens_per_layer.weight", "lm_head.bias", "predictions.bias", "vocab_projector.bias")
 _GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "ImageTextToText")
 _MASKED_CLASSES = ("MaskedLM", "PreTraining")
@@ -51,7 +64,8 @@ class Vocabulary:
         self.head = next((name for name in (head, f"language_model.{head}") if name in draft.tensors), None)
         self._head_stored = self.head is not None
         kind = draft.architecture
-        self._head_unknown = kind.endswith(_MASKED_CLASSES) and draft.model_type not in _HEADS
+        like_bert = kind.endswith(_MASKED_CLASSES) or "embeddings.word_embeddings.weight" in found
+        self._head_unknown = like_bert and not self.head and draft.model_type not in _HEADS
         stated = draft.config.get("tie_word_embeddings", draft.text_config.get("tie_word_embeddings", True))
         self.tied = False
         if self.embedding and self.head:

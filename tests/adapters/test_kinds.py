@@ -238,7 +238,7 @@ def test_classifier(lab, kind):
     make, model_class, task = CLASSIFIERS[kind]
     model = load(save_base(make(), lab.base), model_class, num_labels=3, ignore_mismatched_sizes=True)
     targets = ["v_proj", "c_attn", "value", "v_lin"]
-    config = lab.check(adapt(model, lab.adapter, task_type=task, target_modules=targets))
+    config = lab.check(adapt(model, lab.adapter, task_type=task, target_modules=targets, bias="all"))
     assert (config["architectures"], len(config["id2label"])) == ([model_class.__name__], 3)
 
 

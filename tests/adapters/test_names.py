@@ -7,8 +7,10 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
+from qconvert.adapters import merge_adapters, open_adapter
 from qconvert.commands.merge import merge
 from qconvert.errors import Refusal
+from qconvert.formats.folder import open_checkpoint
 from tests.adapters.lab import (
     TEXT,
     VISION,
@@ -147,3 +149,30 @@ def test_a_name_with_two_places_is_refused(lab):
     )
     with pytest.raises(Refusal, match=r"more than one place for `model.layers.0.self_attn.q_proj.weight`"):
         lab.merged()
+
+
+@pytest.mark.parametrize("kind", ["gemma4-unified", "qwen35", "mistral3"])
+def test_towers(kind):
+    model = tiny.model(kind)
+    trained = peft.PeftModel.from_pretrained(load(model.float), model.tower_adapter)
+    layers = [layer for layer in trained.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
+    want = {layer.base_layer.weight[0, :4].detach().numpy().tobytes(): layer for layer in layers}
+    merged = merge_adapters(open_checkpoint(model.float, "base"), [open_adapter(model.tower_adapter, "adapter")])
+    parts = [tensor.parts for tensor in merged.tensors.values() if tensor.parts]
+    assert len(parts) == len(want) > 0
+    for part in parts:
+        delta = want[part.base.read(0, 1)[0, :4].tobytes()].get_delta_weight("default").detach()
+        assert relative_error(part.update.array(), delta) < 1e-5
+
+
+@pytest.mark.parametrize("dora", [False, True])
+def test_qwen2_vl_with_a_convolution_in_three_dimensions(lab, dora):
+    text = TEXT | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "mrope_section": [2, 1, 1]}}
+    vision = {"depth": 1, "embed_dim": 16, "hidden_size": 32, "num_heads": 2, "patch_size": 2}
+    config = tf.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=95, vision_start_token_id=93)
+    targets = ["patch_embed.proj", "qkv", "v_proj"]
+    trained = lab.train(tf.Qwen2VLForConditionalGeneration(config), target_modules=targets, use_dora=dora)
+    assert "visual.patch_embed.proj.weight" in lab.merged().tensors
+    ids = torch.tensor([[5, 93, 95, 17, 60]])
+    image = {"pixel_values": torch.randn(4, 24), "image_grid_thw": torch.tensor([[1, 2, 2]])}
+    lab.check(trained, {"input_ids": ids, "mm_token_type_ids": (ids == 95).long(), **image})

@@ -116,6 +116,20 @@ def test_a_lost_file(tmp_path, lost, text):
     assert text in refused(tmp_path, [tmp_path / "adapter"])
 
 
+@pytest.mark.parametrize(
+    ("changes", "text"),
+    [
+        ({"fine_tune_type": "full"}, "mlx_lm.fuse"),
+        ({"fine_tune_type": "lora"}, "`model.embed_tokens.m`"),
+        ({"lora_parameters": {"rank": 2, "alpha": 4}}, "`scale` in `adapter_config.json` is missing"),
+    ],
+)
+def test_mlx(tmp_path, changes, text):
+    path = shutil.copytree(GOLDEN / "adapters/mlx-lm-0.32.2/llama-dora", tmp_path / "adapter") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+    assert text in refused(tmp_path, [path.parent])
+
+
 def with_lora_biases(tensors):
     return tensors | {name.replace("weight", "bias"): b[:, 0] for name, b in tensors.items() if "lora_B" in name}
 
