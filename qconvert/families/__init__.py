@@ -5,9 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from qconvert import views
+from qconvert.adapters.vocabulary import same_values
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
 from qconvert.families import gemma, gemma4, gpt2, llama, phi3, qwen, qwen35, towers
@@ -62,17 +61,17 @@ def convert(checkpoint: Checkpoint) -> GgufModel:
     rest = _left_over(draft)
     refuse_errors(draft.problems([name for name in rest if not _TOWER.match(name)]))
     for name, original in draft.copies.items():
-        if not all(np.array_equal(sources[name].read(*tile), original.read(*tile)) for tile in original.tiles()):
+        if not same_values(sources[name], original):
             message = f"`{name}` differs from the embedding, and llama.cpp always ties the two in {family.name}"
             hint = "`qconvert merge` writes this model for transformers; for a GGUF, train with `ensure_weight_tying`"
             raise refusal("untied-head", message, hint)
     notes = [*config.notes(), *draft.notes]
     if any(_DRAFT_LAYER.match(name) for name in sources):
         notes.append("left out the `mtp.*` draft layer, which only speeds up decoding and which Ollama cannot load")
-    adapted = {name: tensor.parts.update for name, tensor in sources.items() if tensor.parts}
+    adapted = _adapted(checkpoint)
     if unused := [name for name in adapted if name not in draft.expected and name not in rest]:
         notes.append(f"skipped the update on {fold_names(unused)}: the model never uses these weights")
-    if zero := [name for name in adapted if name in rest and _is_zero(adapted[name])]:
+    if zero := [name for name in adapted if name in rest and not _is_changed(checkpoint, name)]:
         notes.append(f"skipped the update on {fold_names(zero, 2)}: it is zero")
     return _finish(family.architecture, draft, notes)
 
@@ -83,11 +82,8 @@ def has_projector(config: Mapping[str, Any]) -> bool:
 
 def tower_updates(checkpoint: Checkpoint) -> list[str]:
     """The tower weights that an adapter really changed. A LoRA that no image ever reached has a zero factor."""
-    return [
-        name
-        for name, tensor in checkpoint.tensors.items()
-        if tensor.parts and _TOWER.match(name) and not _NEVER_USED.search(name) and not _is_zero(tensor.parts.update)
-    ]
+    in_towers = (name for name in _adapted(checkpoint) if _TOWER.match(name) and not _NEVER_USED.search(name))
+    return [name for name in in_towers if _is_changed(checkpoint, name)]
 
 
 def projector(checkpoint: Checkpoint) -> GgufModel:
@@ -160,6 +156,22 @@ def _left_over(draft: Draft) -> dict[str, None]:
     """In order, the names that the draft did not take, though the model may compute with them."""
     untaken = (name for name in draft.sources if name not in draft.expected and name not in draft.unused)
     return dict.fromkeys(name for name in untaken if not _NEVER_USED.search(name) and not _DRAFT_LAYER.match(name))
+
+
+def _adapted(checkpoint: Checkpoint) -> list[str]:
+    """The weights that an adapter added to or replaced."""
+    before = checkpoint.unmerged or checkpoint.tensors
+    return [name for name, tensor in checkpoint.tensors.items() if tensor.parts or tensor is not before.get(name)]
+
+
+def _is_changed(checkpoint: Checkpoint, name: str) -> bool:
+    tensor = checkpoint.tensors[name]
+    if tensor.parts and not _is_zero(tensor.parts.update):
+        return True
+    if checkpoint.unmerged is None:
+        return False
+    before = checkpoint.unmerged.get(name)
+    return before is None or not same_values(tensor.parts.base if tensor.parts else tensor, before)
 
 
 def _is_zero(update: Tensor) -> bool:

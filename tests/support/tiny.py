@@ -128,7 +128,7 @@ KINDS = {
         "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 256,
     }),
     "gemma4-unified": _gemma4(
-        {}, "Gemma4UnifiedForConditionalGeneration", audio_config={},
+        {"moe_intermediate_size": None}, "Gemma4UnifiedForConditionalGeneration", audio_config={},
         vision_config={"patch_size": 4, "mm_embed_dim": 64, "mm_posemb_size": 40, "output_proj_dims": 64},
     ),
     "qwen2": Kind("Qwen2ForCausalLM", "qwen2", _TEXT, padded=True),
@@ -142,7 +142,9 @@ KINDS = {
     ),
     "phi3": Kind("Phi3ForCausalLM", "phi3", _TEXT | _longrope(32), padded=True),
     "phi4": Kind("Phi3ForCausalLM", "phi4", _TEXT | _longrope(24) | {"tie_word_embeddings": True}, padded=True),
-    "gpt2": Kind("GPT2LMHeadModel", "gpt2", {"n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 512}),
+    "gpt2": Kind("GPT2LMHeadModel", "gpt2", {
+        "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 512, "n_ctx": 512,
+    }),
 }  # fmt: skip
 
 

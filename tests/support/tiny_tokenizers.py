@@ -165,7 +165,7 @@ _GEMMA = {"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token"
 _GEMMA |= {"unk_token": "<unk>", "add_bos_token": True}
 _LLAMA2 = {"tokenizer_class": "LlamaTokenizer", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
 _LLAMA2 |= {"legacy": False, "add_bos_token": True}
-_END_OF_TEXT = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
+_GPT2 = {"tokenizer_class": "GPT2Tokenizer"} | dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
 
 # name: (trainer, tokenizer_config.json, chat template, the tokens that stop generation)
 TOKENIZERS = {
@@ -203,14 +203,8 @@ TOKENIZERS = {
         _LLAMA2 | {"eos_token": "<|endoftext|>", "pad_token": "<|endoftext|>", "add_bos_token": False},
         PHI3_CHAT, "<|endoftext|> <|end|>",
     ),
-    "phi4": (
-        partial(_byte_level, split=GPT4O_SPLIT, special=_PHI_MARKERS), _FAST | _END_OF_TEXT,
-        PHI4_CHAT, "<|end|> <|endoftext|>",
-    ),
-    "gpt2": (
-        partial(_byte_level, split=None, special="<|endoftext|>"), _END_OF_TEXT | {"tokenizer_class": "GPT2Tokenizer"},
-        None, "<|endoftext|>",
-    ),
+    "phi4": (partial(_byte_level, split=GPT4O_SPLIT, special=_PHI_MARKERS), _GPT2, PHI4_CHAT, "<|end|> <|endoftext|>"),
+    "gpt2": (partial(_byte_level, split=None, special="<|endoftext|>"), _GPT2, None, "<|endoftext|>"),
 }  # fmt: skip
 
 
