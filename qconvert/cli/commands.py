@@ -67,6 +67,7 @@ def merge(**values: Any) -> None:
 
 @qconvert.command(short_help="Unpack a quantized checkpoint into a Hugging Face folder.")
 @options.model
+@options.inputs
 @options.output("DIR", "The folder to write.")
 @options.dtype
 @options.max_shard_size

@@ -33,7 +33,7 @@ def _too_slow(number, frame):
 
 
 def _instrumented_targets():
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    os.environ.update(OPENBLAS_NUM_THREADS="1", HF_HUB_OFFLINE="1")
     # numba compiles from bytecode, which must therefore stay as it is.
     kernels = [f"qconvert.kernels.{path.stem}" for path in (PACKAGE / "kernels").glob("*.py")]
     hook = atheris.instrument_imports(include=["qconvert", "jinja2"], exclude=kernels, enable_loader_override=False)

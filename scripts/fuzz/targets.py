@@ -1,6 +1,7 @@
 """Each parser of ours, as a function of bytes with seeds of our own. A parser may only succeed or raise `Refusal`."""
 
 import json
+import shutil
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel, Metaspace
 from tokenizers.processors import TemplateProcessing
 
+import qconvert
 from qconvert import views
 from qconvert.bundle import modelfile
 from qconvert.dtypes import NUMPY_TYPES
@@ -24,6 +26,8 @@ from qconvert.packings import bitsandbytes
 from qconvert.plan import Entry
 from qconvert.tokenizer import gguf_metadata, gguf_notes, read_tokenizer, template
 from qconvert.tokenizer.sentencepiece_file import parse_sentencepiece
+
+TINY = Path(__file__).parents[2] / "golden" / "tiny"
 
 
 @dataclass(frozen=True)
@@ -239,6 +243,28 @@ def _tokenizer_seeds() -> list[bytes]:
     return seeds
 
 
+_INDEX = "model.safetensors.index.json"
+_SETTINGS = ("base/config.json", "base/generation_config.json", f"base/{_INDEX}", "adapter/adapter_config.json")
+
+
+def _settings(data: bytes, folder: Path) -> None:
+    """The tiny golden model's configs and index, through the planning of a whole command."""
+    if not (folder / "base").exists():
+        shutil.copytree(TINY, folder, dirs_exist_ok=True)
+        (folder / "base/model.safetensors").rename(folder / "base/model-00001-of-00001.safetensors")
+    if _save_json_files(data, _SETTINGS, folder):
+        command = (qconvert.merge, qconvert.gguf)[len(data) % 2]
+        command(base=folder / "base", adapters=[folder / "adapter"], output=folder / "out", dry_run=True)
+
+
+def _settings_seeds() -> list[bytes]:
+    files = {name: json.loads((TINY / name).read_bytes()) for name in _SETTINGS if (TINY / name).exists()}
+    names = read_header(TINY / "base/model.safetensors")[0]
+    files[f"base/{_INDEX}"] = {"metadata": {}, "weight_map": dict.fromkeys(names, "model-00001-of-00001.safetensors")}
+    (seed,) = as_json(files)
+    return [seed, seed + b" "]
+
+
 TARGETS = {
     "safetensors": Target(_safetensors, _safetensors_seeds, is_json=True),
     "gguf": Target(_gguf, _gguf_seeds),
@@ -248,4 +274,5 @@ TARGETS = {
     "sentencepiece": Target(_sentencepiece, _sentencepiece_seeds),
     "template": Target(_template, _template_seeds),
     "tokenizer": Target(_tokenizer, _tokenizer_seeds, is_json=True),
+    "settings": Target(_settings, _settings_seeds, is_json=True),
 }

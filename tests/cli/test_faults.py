@@ -166,6 +166,7 @@ def test_a_second_run_to_the_same_output(job):
     assert invoke(*job).status == 0 and snapshot(Path()) == contended
 
 
+@pytest.mark.parametrize("job", ["merge", "gguf"], indirect=True)
 def test_kill_at_twenty_random_moments(job, tmp_path_factory):
     """A moment is a number of calls in the main thread since the planning ended, while the others run freely."""
     old, output = snapshot(Path()), job[job.index("-o") + 1]
