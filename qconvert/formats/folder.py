@@ -50,6 +50,8 @@ def open_checkpoint(folder: Path, label: str, repo: "Repo | None" = None) -> Che
     packings.check_method(config)
     weights = read_weights(folder, repo)
     refuse_errors(weights.errors)
+    if weights.metadata.get("format") == "mlx":
+        packings.mlx.check_model(config)
     tensors, problems = packings.unpack(weights.stored, config)
     refuse_errors(problems)
     return Checkpoint(label, folder, config, tensors, weights.metadata, weights.files)

@@ -6,9 +6,12 @@ from numpy.typing import NDArray
 from qconvert.dtypes import Floats
 from qconvert.kernels.floats import rounded_to
 from qconvert.kernels.jit import kernel
-from qconvert.kernels.lanes import LANES, load, lookup, splat_int, store, where
+from qconvert.kernels.lanes import LANES, load, lookup, store
+from qconvert.kernels.nibbles import NF4_LEVELS
+from qconvert.kernels.search import midpoints, nearest_level
 
 BLOCK = 64
+_MIDPOINTS = midpoints(NF4_LEVELS)
 
 
 @kernel
@@ -22,13 +25,10 @@ def largest(bits: NDArray[np.int32], out: NDArray[np.int32]) -> None:
 
 
 @kernel
-def snap(values: Floats, sizes: Floats, scales: Floats, levels: Floats, bounds: Floats, kind: int) -> None:
+def snap(values: Floats, sizes: Floats, scales: Floats, kind: int) -> None:
     """Choose each value's level by its block's entry in `sizes`, and scale the level by its entry in `scales`."""
     for block in range(sizes.size):
         inverse = np.float32(1) / max(sizes[block], np.float32(1e-38))
         for at in range(block * BLOCK, (block + 1) * BLOCK, LANES):
-            scaled = load(values, at) * inverse
-            code = splat_int(0)
-            for step in (8, 4, 2, 1):
-                code = where(scaled > lookup(bounds, code + (step - 1)), code + step, code)
-            store(values, at, rounded_to(kind, lookup(levels, code) * scales[block]))
+            code = nearest_level(_MIDPOINTS, -0.72, 0.1, load(values, at) * inverse)
+            store(values, at, rounded_to(kind, lookup(NF4_LEVELS, code) * scales[block]))

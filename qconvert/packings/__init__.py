@@ -6,8 +6,9 @@ from typing import Any, TypeAlias
 
 from qconvert.errors import Problem, Refusal, fold_names
 from qconvert.formats.stored import Stored
-from qconvert.packings import bitsandbytes
-from qconvert.packings.settings import quantization_settings
+from qconvert.packings import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
+from qconvert.packings.claims import OTHER_RELEASE, unsupported
+from qconvert.packings.settings import quantization_method, quantization_settings
 from qconvert.tensor import Tensor
 
 # Removes the tensors that it claims from the dict, companions included, and returns them unpacked.
@@ -16,13 +17,22 @@ Decoder: TypeAlias = Callable[[dict[str, Stored], dict[str, Any]], dict[str, Ten
 # By the `quant_method` that a config calls them.
 DECODERS: dict[str, Decoder] = {
     "bitsandbytes": bitsandbytes.unpack,
+    "compressed-tensors": compressed_tensors.unpack,
+    "fp8": fp8.unpack,
+    "gptq": gptq.unpack,
+    "awq": awq.unpack,
+    "mxfp4": mxfp4.unpack,
+    "mlx": mlx.unpack,
 }
 
 _COMPANION = re.compile(
-    r"[._](absmax|quant_map|bitsandbytes__[a-z0-9]+|SCB|weight_format|qweight|qzeros|g_idx|W_q|scale_inv"
-    r"|weight_(packed|scale|scale_2|global_scale|zero_point|shape)|proj_blocks|proj_scales)$"
+    r"\.(absmax|quant_map|nested_absmax|nested_quant_map|bitsandbytes__\w+|SCB|qweight|qzeros|g_idx|W_q|biases|act\.scales"
+    r"|weight_(format|packed|scale|scale_2|scale_inv|global_scale|zero_point|shape|g_idx)|\w+_proj_(scales|scale_inv))$"
 )
-_OTHER_RELEASE = "use a 16-bit release of this model, or one packed by " + ", ".join(DECODERS)
+# These quantize activations and the KV cache as a model runs. They say nothing about the weights.
+_RUN_TIME_SCALE = re.compile(
+    r"[._](activation_scale|input_scale|output_scale|input_zero_point)$|\.(q|k|v|kv)_(scale|zero_point)$"
+)
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> tuple[dict[str, Tensor], list[Problem]]:
@@ -35,6 +45,8 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> tuple[dict[str,
             tensors |= decode(rest, config)
     except Refusal as refused:
         return {**rest, **tensors}, list(refused.problems)
+    if any("fp8" in str(t.packing) or "compressed" in str(t.packing) for t in tensors.values()):
+        rest = {name: tensor for name, tensor in rest.items() if not _RUN_TIME_SCALE.search(name)}
     problems = list(_unclaimed(rest, config))
     if twice := [name for name in tensors if name in rest]:
         message = f"{fold_names(twice)} is stored both packed and plain"
@@ -44,10 +56,8 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> tuple[dict[str,
 
 def check_method(config: dict[str, Any]) -> None:
     """Refuse a packing that has no decoder. Some hold floats that are not the weights, so the types cannot tell."""
-    method = str(quantization_settings(config).get("quant_method") or "").lower()
-    if method and method not in DECODERS:
-        message = f"the model is quantized with `{method}`, which qconvert cannot decode"
-        raise Refusal(Problem("unknown-packing", message, _OTHER_RELEASE))
+    if (method := quantization_method(config)) and method not in DECODERS:
+        raise unsupported(f"a model quantized with `{method}`")
 
 
 def _unclaimed(rest: dict[str, Stored], config: dict[str, Any]) -> Iterator[Problem]:
@@ -72,7 +82,8 @@ def _unclaimed(rest: dict[str, Stored], config: dict[str, Any]) -> Iterator[Prob
         yield Problem("companions-missing", f"FP8 weights have no scales: {fold_names(unscaled)}", again)
     if integers:
         message = f"weights are integers in a packing that qconvert does not know: {fold_names(integers)}"
-        yield Problem("unknown-packing", message, _OTHER_RELEASE)
+        yield Problem("unknown-packing", message, OTHER_RELEASE)
     if companions and not (flattened or unscaled or integers):
         message = f"quantization data belongs to no weight that qconvert can decode: {fold_names(companions)}"
-        yield Problem("leftover-companions", message, again, symptom=f"Can not map tensor '{companions[0]}'")
+        hint = "fetch the model again, `quantization_config` included, or merge again from the base and the adapter"
+        yield Problem("leftover-companions", message, hint, symptom=f"Can not map tensor '{companions[0]}'")

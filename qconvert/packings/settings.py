@@ -14,6 +14,13 @@ def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
     return {}
 
 
+def quantization_method(config: dict[str, Any]) -> str:
+    """The config's `quant_method`, or empty. MLX has a key of its own, and names no method."""
+    if isinstance(config.get("quantization"), dict):
+        return "mlx"
+    return str(quantization_settings(config).get("quant_method") or "").lower()
+
+
 def model_dtype(config: dict[str, Any]) -> str | None:
     """The float type that the model is loaded in."""
     for holder in (config, config.get("text_config")):

@@ -8,15 +8,6 @@ from qconvert.dtypes import Bytes, Floats
 from qconvert.memory import recent, scratch
 from qconvert.tensor import TILE_WEIGHTS, Tensor
 
-_LEVELS = np.array(
-    [
-        -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635,
-        -0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725,
-        0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-    ],
-    np.float32,
-)  # fmt: skip
-_BOUNDS = np.append((_LEVELS[:-1] + _LEVELS[1:]) / 2, np.float32(np.inf))
 _BLOCK, _SCALE_BLOCK = 64, 256
 _GRID = 65535
 
@@ -39,7 +30,7 @@ class RoundTrip(Tensor):
         values = out.reshape(-1) if is_whole else np.empty(count * _BLOCK, np.float32)
         sizes = self._read_blocks(first, values)
         scales = recent(self, self._rounded_scales)[first : first + count] if self._double_quant else sizes
-        unpack_round_trip.snap(values, sizes, scales, _LEVELS, _BOUNDS, floats.KINDS[self.dtype])
+        unpack_round_trip.snap(values, sizes, scales, floats.KINDS[self.dtype])
         if not is_whole:
             out.reshape(-1)[:] = values[skip : skip + out.size]
 
