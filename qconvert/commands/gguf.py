@@ -153,14 +153,17 @@ def plan_gguf(
         options.get("token_embedding_type"),
         options.get("pure", False),
     )
-    told = len(checkpoint.notes)
-    if keep_update:
-        checkpoint = recall_update(checkpoint)
-    model = families.convert(checkpoint)
-    projector, tower_notes = _plan_projector(checkpoint, projector_name, list(names), options)
+    recalled = recall_update(checkpoint)  # which also tells whether a merged folder's towers were trained
+    model = families.convert(recalled if keep_update else checkpoint)
+    projector, tower_notes = _plan_projector(recalled, projector_name, list(names), options)
     tokenizer = tokenizer or load_tokenizer(checkpoint)
     rows = model.tensors["token_embd.weight"].rows
-    notes = [*checkpoint.notes[told:], *model.notes, *tower_notes, *gguf_notes(tokenizer, rows, chat=chat)]
+    notes = [
+        *recalled.notes[len(checkpoint.notes) :],
+        *model.notes,
+        *tower_notes,
+        *gguf_notes(tokenizer, rows, chat=chat),
+    ]
     shared = {
         **_general(checkpoint, model.architecture, "model"),
         "general.name": gguf_name(tokenizer, _model_name(checkpoint)),

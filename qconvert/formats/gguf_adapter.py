@@ -25,6 +25,7 @@ Numbers: TypeAlias = NDArray[np.uint32]
 # With an alpha of 0 llama.cpp applies no scale of its own, so every module's true scale can be folded into its factors.
 METADATA: dict[str, Any] = {"adapter.type": "lora", "adapter.lora.alpha": 0.0}
 
+_TILE_WEIGHTS = 1 << 17  # small enough to stay in cache
 _MERGE_INSTEAD = "leave out `--adapter-only` to merge the adapter into a whole model"
 # llama.cpp loads a LoRA for these and never applies it.
 _NEVER_APPLIED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight", "position_embd.weight", "conv1d.weight")
@@ -120,12 +121,14 @@ class _Numbering:
         if not np.isin(self._ones[name].read(0, 1), (0, 1)).all():
             raise _cannot_carry(f"the update to `{name}`, which is rescaled for llama.cpp")
         rows, columns = self._rows[name], self._columns[name]
-        if is_transposed := len(np.unique(_row(rows, 0))) > 1:
+        if is_transposed := (row_numbers := _row_numbers(rows)) is None:
             rows, columns = transpose(rows), transpose(columns)
-        first_column = np.concatenate([rows.read(*tile).view(np.uint32)[:, 0].copy() for tile in rows.tiles()])
+            row_numbers = _row_numbers(rows)
+        if row_numbers is None:
+            raise _cannot_carry(f"the update to `{name}`, whose rows and columns are mixed for llama.cpp")
         blocks = [
             self._blocks(numbers, columns, index * rows.matrix_rows)
-            for index, numbers in enumerate(first_column.reshape(-1, rows.matrix_rows))
+            for index, numbers in enumerate(row_numbers.reshape(-1, rows.matrix_rows))
         ]
         rank = max(1, *(sum(block.source.rank for block in group) for group in blocks))
 
@@ -147,14 +150,21 @@ class _Numbering:
         blocks = []
         for origin in np.unique(origins[origins >= 0]):
             places = np.flatnonzero(origins == origin)
-            picks = (places, numbers[places] - self._firsts[origin], _row(columns, first_row + int(places[0])) - 1)
+            row = first_row + int(places[0])
+            picks = (places, numbers[places] - self._firsts[origin], columns.read(row, row + 1).view(np.uint32)[0] - 1)
             blocks.append(_Block(*self._matrices[origin], *map(_compact, picks)))
         return blocks
 
 
-def _row(numbers: Tensor, index: int) -> Numbers:
-    row: Numbers = numbers.read(index, index + 1).view(np.uint32)[0]
-    return row
+def _row_numbers(rows: Tensor) -> Numbers | None:
+    """The source row of each row, or None if some row draws on several."""
+    found = np.empty(rows.rows, np.uint32)
+    for start, stop in rows.tiles(_TILE_WEIGHTS):
+        tile = rows.read(start, stop).view(np.uint32)
+        found[start:stop] = tile[:, 0]
+        if (tile != tile[:, :1]).any():
+            return None
+    return found
 
 
 def _compact(indices: NDArray[Any]) -> slice | Numbers:

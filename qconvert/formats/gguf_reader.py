@@ -31,13 +31,13 @@ from qconvert.formats.gguf_values import (
 )
 from qconvert.formats.gguf_writer import part_name
 from qconvert.formats.stored import InputFile, Stored
-from qconvert.limits import HEADER_BYTES, ROW, VALUES, require_within
+from qconvert.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_within
 
-# Gemma 4's 515,000 merges are the longest array in use. Experts are stacked, so tensors number a few thousand.
+# Gemma 4's vocabulary, the largest in use, has 1.3 million elements. Stacked experts keep tensors to a few thousand.
 MAX_KEYS = 1 << 14
 MAX_KEY_BYTES = 0xFFFF
 MAX_TENSORS = 1 << 17
-MAX_ARRAY_LENGTH = 1 << 22
+MAX_ELEMENTS = 1 << 23  # of all arrays together
 MAX_ALIGNMENT = 1 << 20
 
 _TYPE_NAMES = {code: name for name, code in TENSOR_TYPES.items()}
@@ -113,22 +113,26 @@ def read_gguf(path: Path) -> Gguf:
     if not match or (int(match[2]), int(match[3])) != (index + 1, count) or index >= count:
         message = f"`{path}` is part {index + 1} of {count}, and its name does not say so"
         raise refusal("gguf-split", message, f"llama.cpp finds parts by name: `{part_name('NAME', index, count)}`")
-    parts: list[Gguf] = []
+    require_within(count, SHARDS, f"the number of parts of `{path}`")
+    first = given
+    files: list[InputFile] = []
     tensors: dict[str, GgufTensor] = {}
     for number in range(count):
         other = path.with_name(part_name(match[1], number, count))
         if not other.is_file():
             message = f"`{other}`, part {number + 1} of {count}, is missing"
             raise refusal("gguf-split", message, "put all the parts in one folder")
-        parts.append(part := given if number == index else _read_file(other))
+        part = given if number == index else _read_file(other)
         if _split_keys(part)[:2] != (number, count) or not tensors.keys().isdisjoint(part.tensors):
             raise refusal("gguf-split", f"`{other}` does not belong with the other parts", _GET_AGAIN)
+        first = first if number else part
+        files += part.files
         tensors |= part.tensors
         require_within(len(tensors), MAX_TENSORS, f"the number of tensors in `{path}`")
-    if (total := _split_keys(parts[0])[2]) != len(tensors):
+    if (total := _split_keys(first)[2]) != len(tensors):
         message = f"the parts of `{path}` do not add up to one model"
         raise refusal("gguf-split", message, _GET_AGAIN, expected=f"{total} tensors", found=str(len(tensors)))
-    return Gguf(parts[0].metadata, tensors, tuple(part.files[0] for part in parts))
+    return Gguf(first.metadata, tensors, tuple(files))
 
 
 def _split_keys(part: Gguf) -> tuple[int, ...]:
@@ -191,6 +195,7 @@ class _Header:
     def __init__(self, file: InputFile) -> None:
         self._file, self._path = file, file.path
         self._data = bytearray()
+        self._elements = 0
         self.position = 0
 
     def take(self, size: int) -> bytes:
@@ -213,7 +218,8 @@ class _Header:
         (code,), count = self.unpack("<I"), None
         if code == ARRAY:
             code, count = self.unpack("<IQ")
-            require_within(count, MAX_ARRAY_LENGTH, f"the length of `{key}` in `{self._path}`")
+            self._elements += count
+            require_within(self._elements, MAX_ELEMENTS, f"the length of the arrays up to `{key}` in `{self._path}`")
         items = 1 if count is None else count
         if code == STRING:
             return Encoded(code, count, self._strings(items))

@@ -22,11 +22,11 @@ from qconvert.formats.gguf_values import (
     encode,
     pack_strings,
 )
+from qconvert.limits import SHARDS
 from qconvert.plan import Entry, WeightFile
 
 _VERSION = 3
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
-_MAX_PARTS = 0xFFFF  # `split.count` is a uint16
 
 
 def weight_file(name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "") -> WeightFile:
@@ -66,8 +66,8 @@ def weight_files(
         size += cost
     if (count := len(groups)) == 1:
         return [whole]
-    if count > _MAX_PARTS:
-        message = f"the model would have {count} parts, and a GGUF can have {_MAX_PARTS}"
+    if count > SHARDS:
+        message = f"the model would have {count} parts, and the limit is {SHARDS}"
         raise refusal("split-size", message, "raise `--split-max-size`")
     stem = name.removesuffix(".gguf")
     return [
