@@ -1,23 +1,33 @@
-"""The checks that answer `verify` and guard every output."""
+"""The checks that answer `verify` and guard every output.
+
+The guards import their work when called, because the command line imports `checks.reports` at every start.
+"""
 
 from pathlib import Path
 
-from qconvert.errors import Problem, fold_names
+from qconvert.errors import Problem
 
 
 def check_folder(path: Path, quick: bool = True) -> list[Problem]:
-    from qconvert.formats.safetensors import read_header
+    """The faults of a model folder. `quick` reads only headers."""
+    from qconvert.checks.examine import guard
+    from qconvert.checks.subject import open_folder
+    from qconvert.formats.location import Location
 
-    tensors = {name: t for file in sorted(path.glob("*.safetensors")) for name, t in read_header(file)[0].items()}
-    if packed := [name for name, tensor in tensors.items() if name.endswith(".weight") and tensor.dtype == "U8"]:
-        return [Problem("still-packed", f"{fold_names(packed)} are still packed")]
-    return []
+    return guard(open_folder(Location(str(path), path)), quick)
 
 
 def check_gguf(path: Path, quick: bool = True) -> list[Problem]:
-    with path.open("rb") as file:
-        return [] if file.read(4) == b"GGUF" else [Problem("gguf-structure", f"`{path.name}` is not a GGUF file")]
+    """The faults of a GGUF, given its file or any of its parts."""
+    from qconvert.checks.examine import guard
+    from qconvert.checks.subject import open_gguf
+
+    return guard(open_gguf(path, str(path)), quick)
 
 
 def check_bundle(path: Path, quick: bool = True) -> list[Problem]:
-    return [problem for file in sorted(path.glob("*.gguf")) for problem in check_gguf(file, quick)]
+    """The faults of a folder with a Modelfile, and of the files that it names."""
+    from qconvert.checks.examine import guard
+    from qconvert.checks.subject import open_bundle
+
+    return guard(open_bundle(path / "Modelfile", str(path)), quick)

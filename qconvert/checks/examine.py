@@ -1,0 +1,100 @@
+"""Every check that needs only the thing itself."""
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+from qconvert.checks import gguf_file, model_folder, modelfile
+from qconvert.checks.gguf_layout import ARCHITECTURES
+from qconvert.checks.subject import Subject
+from qconvert.errors import Problem, Refusal, fold_names
+from qconvert.formats.stored import Stored
+from qconvert.reports import Progress
+
+if TYPE_CHECKING:
+    from qconvert.checks.chat import Chat
+
+# A merge carries these over from its base, and the model still computes what it did.
+_INHERITED = ("extra-tensor", "mtp-without-tensors")
+
+
+@dataclass
+class Findings:
+    problems: list[Problem] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)  # checks that could not be made, each with its reason
+
+
+def guard(subject: Subject, quick: bool) -> list[Problem]:
+    """For a staged output. Its tokenizer is the input's, and was read when the run was planned."""
+    findings = Findings()
+    check_headers(subject, findings)
+    if not quick:
+        check_values(subject, findings, None, None)
+    excused = _INHERITED if subject.model else ()
+    return [replace(found, severity="warning") if found.check in excused else found for found in findings.problems]
+
+
+def check_headers(subject: Subject, findings: Findings) -> None:
+    findings.problems += subject.problems
+    if subject.model:
+        findings.problems += model_folder.check(subject.model, findings.skipped)
+    elif subject.gguf:
+        findings.problems += gguf_file.check(subject.gguf)
+        if gguf_file.role(subject.gguf) in ("model", "projector") and subject.family not in ARCHITECTURES:
+            findings.skipped.append(f"required tensors: qconvert does not know what `{subject.family}` needs")
+    elif subject.bundle and subject.bundle.named_models:
+        findings.skipped.append(f"the weights: {fold_names(subject.bundle.named_models)} is in Ollama's own store")
+    elif not subject.adapter:
+        findings.skipped.append("names, shapes, config and tokenizer: the faults above come first")
+    if subject.bundle:
+        findings.problems += modelfile.check_template(subject.bundle, subject.gguf)
+    for companion in subject.companions:
+        check_headers(companion, findings)
+
+
+def check_tokenizer(subject: Subject, findings: Findings, quick: bool) -> None:
+    from qconvert.checks import chat
+
+    try:
+        facts = read_chat(subject, findings, quick)
+    except Refusal as refused:
+        findings.problems += refused.problems
+        return
+    if facts and not subject.adapter:  # an adapter's stop tokens are settled when it is merged
+        findings.problems += chat.check(facts, subject.bundle.values("PARAMETER", "stop") if subject.bundle else ())
+    if facts and subject.bundle and subject.gguf:
+        findings.problems += modelfile.check_bos(subject.bundle, subject.gguf, facts.bos)
+
+
+def read_chat(subject: Subject, findings: Findings, quick: bool) -> "Chat | None":
+    """The tokenizer's facts, with the faults that reading it shows."""
+    from qconvert.checks import chat
+    from qconvert.tokenizer import read_tokenizer
+
+    if subject.gguf:
+        return chat.of_gguf(subject.gguf, findings.problems)
+    if not (owner := subject.model or subject.adapter):
+        return None
+    tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
+    findings.problems += tokenizer.conflicts
+    if subject.model and not tokenizer.encoder:
+        findings.skipped.append("the tokenizer: the folder has none that qconvert reads")
+        return None
+    if subject.model:
+        findings.problems += chat.check_rows(subject.model, tokenizer, quick)
+    return chat.of_folder(tokenizer)
+
+
+def check_values(subject: Subject, findings: Findings, threads: int | None, progress: Progress | None) -> None:
+    from qconvert.checks.scan import can_scan, scan
+
+    stored = {name: tensor for part in (*subject.companions, subject) for name, tensor in part.stored.items()}
+    # bitsandbytes' codes lie in one column, which may be labelled as floats.
+    plain = {name for name, tensor in subject.tensors.items() if not tensor.packing}
+    for name in [name for name in stored if name not in plain and name.endswith(("weight", "_proj"))]:
+        if (codes := stored[name]).shape[1:] == (1,):
+            stored[name] = Stored(codes.file, codes.offset, (codes.nbytes,), "U8")
+    if subject.model:
+        findings.problems += model_folder.check_tie(subject.model)
+    if others := sorted({tensor.dtype for tensor in stored.values() if not can_scan(tensor.dtype)}):
+        findings.skipped.append(f"the scales of {' and '.join(others)} tensors: they are not float16")
+    findings.problems += scan(stored, threads, progress)

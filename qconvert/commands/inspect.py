@@ -1,0 +1,82 @@
+"""`inspect`: what a model is, from its headers alone."""
+
+import re
+from dataclasses import replace
+
+from qconvert.adapters import Adapter
+from qconvert.checkpoint import Checkpoint
+from qconvert.checks import gguf_file, sizes
+from qconvert.checks.examine import Findings, read_chat
+from qconvert.checks.reports import AdapterFacts, Inspection
+from qconvert.checks.subject import Subject, open_subject
+from qconvert.errors import Refusal, refusal
+from qconvert.formats.location import Source
+
+
+def inspect(path: Source, *, context: int = 8192) -> Inspection:
+    """Describe a model folder, an adapter, a GGUF or a bundle. `context` is the tokens to estimate memory for."""
+    if context < 1:
+        raise refusal("bad-option", f"`--context {context}` is not a number of tokens", "give one such as 8192")
+    subject = open_subject(path)
+    whole = subject.require_whole()
+    counts = subject.parameters()
+    report = Inspection(
+        path=subject.label,
+        kind=subject.kind,
+        description=subject.describe(),
+        family=subject.family,
+        parameters=counts.total(),
+        parameters_by_type=dict(counts),
+        bytes=sum(file.size for file in whole.files),
+        notes=[problem.message for problem in subject.problems],
+    )
+    report = _with_chat(report, subject)
+    if subject.adapter:
+        report.notes.append("the outputs are the size of its base's: inspect that, or run a command with `--dry-run`")
+        return replace(report, adapter=_adapter_facts(subject.adapter))
+    if subject.model:
+        return _with_outputs(report, subject.model, context)
+    if subject.gguf and gguf_file.role(subject.gguf) == "model" and counts:
+        embedding = subject.tensors.get("token_embd.weight")
+        stored_as = next(iter(counts)).lower()
+        serving = sizes.serving(
+            subject.gguf.metadata, embedding.rows if embedding else 0, stored_as, report.bytes, context
+        )
+        return replace(report, serving=serving)
+    return report
+
+
+def _with_chat(report: Inspection, subject: Subject) -> Inspection:
+    try:
+        chat = read_chat(subject, Findings(), quick=True)
+    except Refusal as refused:
+        return replace(report, notes=[*report.notes, refused.problems[0].message])
+    stops = (chat.stops if chat else []) + (subject.bundle.values("PARAMETER", "stop") if subject.bundle else [])
+    return replace(report, chat_template=chat.template if chat else None, stop_tokens=list(dict.fromkeys(stops)))
+
+
+def _adapter_facts(adapter: Adapter) -> AdapterFacts:
+    edits, settings = adapter.edits, adapter.settings
+    ranks = {lora.factors.rank for lora in edits.loras} or ({int(settings.rank)} if edits.parameter_loras else set())
+    modules = [re.sub(r"(\.\d+)+$", "", lora.module).rpartition(".")[2] for lora in edits.loras]
+    return AdapterFacts(
+        base=adapter.base,
+        ranks=sorted(ranks),
+        alpha=settings.alpha or None,
+        targets=sorted({*modules, *settings.target_parameters}),
+        saved_whole=[saved.name for saved in edits.saved] + [f"{tokens.module} (some rows)" for tokens in edits.tokens],
+    )
+
+
+def _with_outputs(report: Inspection, model: Checkpoint, context: int) -> Inspection:
+    outputs = sizes.folder_sizes(model)
+    try:
+        metadata, tensors = sizes.as_gguf(model)
+    except Refusal as refused:
+        is_decoder = "CausalLM" in str(model.config.get("architectures"))
+        serving = sizes.serving(sizes.plain_metadata(model), 0, "bf16", outputs["merge bf16"], context)
+        notes = [*report.notes, f"no GGUF sizes: {refused.problems[0].message}"]
+        return replace(report, output_bytes=outputs, serving=serving if is_decoder else None, notes=notes)
+    outputs |= sizes.gguf_sizes(metadata, tensors)
+    serving = sizes.serving(metadata, tensors["token_embd.weight"].rows, "q8_0", outputs["gguf q8_0"], context)
+    return replace(report, output_bytes=outputs, serving=serving)

@@ -1,0 +1,120 @@
+"""`verify`: what a model really is, what is wrong with it, and whether a merge took."""
+
+from typing import Any
+
+from typing_extensions import Unpack
+
+from qconvert.checkpoint import Checkpoint
+from qconvert.checks import gguf_file
+from qconvert.checks.examine import Findings, check_headers, check_tokenizer, check_values
+from qconvert.checks.reports import MergeProof, Verification
+from qconvert.checks.subject import Subject, open_subject
+from qconvert.commands.inputs import Inputs, Source, open_model
+from qconvert.errors import Refusal, refusal
+from qconvert.memory import forget_recent
+from qconvert.reports import Progress
+
+
+def verify(
+    path: Source,
+    *,
+    quick: bool = False,
+    run: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    **inputs: Unpack[Inputs],
+) -> Verification:
+    """Check a model folder, an adapter, a GGUF or an Ollama bundle, made by any tool. Faults are reported, not raised.
+
+    `quick` reads only headers. With `adapters`, or a `base`, the weights are compared with what merging them gives.
+    `run` also loads a folder in transformers, and compares its logits with those of bitsandbytes and PEFT.
+    """
+    subject, findings = open_subject(path), Findings()
+    if run:
+        _require_runnable(subject)
+    is_compared = any(inputs.values())
+    expected = open_model(None, inputs) if is_compared and subject.kind != "adapter" else None
+    check_headers(subject, findings)
+    check_tokenizer(subject, findings, quick)
+    if quick:
+        findings.skipped.append(
+            "NaN and infinity, tied heads and the count of ordinary tokens: `--quick` reads headers"
+        )
+    else:
+        check_values(subject, findings, threads, progress)
+    if subject.adapter:
+        _check_fit(subject, inputs, findings)
+    proof = _prove(subject, expected, findings, quick, threads, progress) if expected else None
+    forget_recent()
+
+    logits_error = None
+    if run and subject.model:
+        from qconvert.checks.forward import compare_logits
+
+        logits_error = compare_logits(subject.model, expected, inputs.get("weights") or (), _packing(inputs), findings)
+    elif run:
+        findings.skipped.append("its logits: the faults above come first")
+    problems = sorted(dict.fromkeys(findings.problems), key=lambda problem: problem.severity != "error")
+    return Verification(
+        path=subject.label,
+        kind=subject.kind,
+        description=subject.describe(),
+        ok=all(problem.severity != "error" for problem in problems),
+        findings=problems,
+        not_checked=findings.skipped,
+        update_kept=proof.update_kept if proof else None,
+        merge=proof,
+        logits_error=logits_error,
+    )
+
+
+def _require_runnable(subject: Subject) -> None:
+    from qconvert.checks.forward import require_libraries
+
+    if subject.kind != "model" and not subject.model:
+        message = f"`--run` loads a model folder in transformers, and `{subject.label}` is {subject.describe()}"
+        raise refusal("usage", message, "leave out `--run`: `--base` and `--adapter` prove a merge in any format")
+    require_libraries()
+
+
+def _check_fit(subject: Subject, inputs: Inputs, findings: Findings) -> None:
+    if not inputs.get("base"):
+        findings.skipped.append("whether the adapter fits its base: give `--base`")
+        return
+    try:
+        open_model(subject.label, inputs)
+    except Refusal as refused:
+        open_model(None, {"base": inputs["base"]})  # a base that cannot be opened is no fault of the adapter
+        findings.problems += refused.problems
+
+
+def _prove(
+    subject: Subject,
+    expected: Checkpoint,
+    findings: Findings,
+    quick: bool,
+    threads: int | None,
+    progress: Progress | None,
+) -> MergeProof | None:
+    from qconvert.checks.proof import prove
+
+    output = subject.model or subject.gguf
+    if output is None or (subject.gguf and gguf_file.role(subject.gguf) not in ("model", "projector")):
+        if all(problem.severity != "error" for problem in findings.problems):  # passing would claim a proof
+            message = f"`{subject.label}` is {subject.describe()}, so it has no merged weights to compare"
+            raise refusal("usage", message, "leave out `--base` and `--adapter`")
+        findings.skipped.append("the merge: the faults above come first")
+        return None
+    base = open_model(None, {"base": expected.label})
+    return prove(output, base, expected, findings, quick, threads, progress)
+
+
+def _packing(inputs: Inputs) -> dict[str, Any] | None:
+    """The arguments of `BitsAndBytesConfig` that `simulate_nf4` stands for."""
+    if not inputs.get("simulate_nf4"):
+        return None
+    return {
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": inputs.get("double_quant", False),
+        "llm_int8_skip_modules": list(inputs.get("skip_modules") or ()) or None,
+    }
