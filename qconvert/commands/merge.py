@@ -8,7 +8,6 @@ from pathlib import Path
 from typing_extensions import Unpack
 
 from qconvert import text_only as text
-from qconvert.checkpoint import Checkpoint
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.dtypes import float_type

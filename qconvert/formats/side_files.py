@@ -17,7 +17,9 @@ from qconvert.tokenizer.records import TOKEN_FLAGS
 
 SideFiles: TypeAlias = dict[str, bytes | Path]
 
-_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json")
+_PROCESSOR = "processor_config.json"
+_PROCESSOR_FILES = (_PROCESSOR, "preprocessor_config.json", "*_preprocessor_config.json")
+_PROCESSOR_PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md")
 _SENTENCE_TRANSFORMERS = (
     "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
@@ -39,7 +41,7 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     paths = files.find(checkpoint.folder, (*_TERMS, *_SENTENCE_TRANSFORMERS)) | tokenizer.files
     paths |= _base_sentencepiece(checkpoint, tokenizer)
     if with_processor:
-        paths |= _processor_files(folders)
+        paths |= files.find_latest(folders, _PROCESSOR_FILES)
     settings = {name: read_json(path) for name, path in paths.items() if _holds_settings(name)}
 
     edited = {name: without_private_values(content) for name, content in settings.items()}
@@ -50,6 +52,7 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
         _edit_tokenizer_config(edited[files.CONFIG], checkpoint, tokenizer, "tokenizer.model" in paths)
     if not with_processor:
         edited.get(files.CONFIG, {}).pop("processor_class", None)
+    _unshadow_processor_parts(edited, paths, checkpoint.folder)
     templates = _agree_on_templates(edited, paths, tokenizer)
 
     output = {name: _as_loaders_read_it(path) for name, path in paths.items()} | templates
@@ -178,14 +181,12 @@ def _agree_on_templates(
     return {files.TEMPLATE: tokenizer.chat_template.encode(errors="replace")}
 
 
-def _processor_files(folders: list[Path]) -> dict[str, Path]:
-    """transformers 5 nests every part in processor_config.json, and prefers those to the separate files."""
-    paths = files.find_latest(folders, _PROCESSOR_FILES)
-    whole, images = (paths.get(name) for name in _PROCESSOR_FILES[:2])
-    is_older = whole and images and folders.index(whole.parent) < folders.index(images.parent)
-    if whole and is_older and "image_processor" in read_json(whole):
-        del paths[whole.name]
-    return paths
+def _unshadow_processor_parts(edited: dict[str, dict[str, Any]], paths: Mapping[str, Path], base: Path) -> None:
+    """transformers 5 nests the parts in processor_config.json, and prefers those to an adapter's separate files."""
+    whole = edited.get(_PROCESSOR, {})
+    for key, name in _PROCESSOR_PARTS.items():
+        if key in whole and name in paths and paths[_PROCESSOR].parent == base != paths[name].parent:
+            whole[key] = edited[name]
 
 
 def _base_sentencepiece(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Path]:

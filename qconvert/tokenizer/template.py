@@ -33,6 +33,7 @@ TOTAL_SIZE = 1 << 25  # of all the values of one rendering
 SECONDS = 2.0  # of processor time
 
 _ITEM = 8  # what a value weighs apart from its contents
+_STEP = 200  # what weighing one costs, so that a loop over small values runs out as well
 # Filters and string methods whose result can be as large as the product of their arguments.
 _MULTIPLYING = {
     "batch", "center", "expandtabs", "format", "format_map", "indent", "join", "ljust", "replace", "rjust", "round",
@@ -98,7 +99,7 @@ def _size(value: object) -> int:
 
 def _spend(value: Any) -> Any:
     budget, size = _budget.get(), _size(value)
-    budget.left -= size
+    budget.left -= size + _STEP
     if size > VALUE_SIZE:
         raise SecurityError(f"it builds a value of more than {VALUE_SIZE:,} characters")
     if budget.left < 0 or time.thread_time() > budget.deadline:

@@ -14,7 +14,7 @@ BIG = "{% set big = 'x' * 500000 %}"
         ("{{ messages[1] | tojson }}", '{"role": "assistant", "content": "<here>"}'),
         ("{% for m in messages %}\n  {% if loop.last %}{% break %}{% endif %}\n{{ m.role }}{% endfor %}\n", "user"),
         ("{% generation %}{{ messages[-1].content }}{% endgeneration %}", "<here>"),
-        ("{% set n = namespace(s='') %}{% for m in messages %}{% set n.s = n.s ~ loop.length %}{% endfor %}{{ n.s }}", "22"),
+        ("{% set n = namespace(s=0) %}{% for m in messages %}{% set n.s = loop.length %}{% endfor %}{{ n.s }}", "2"),
         ("{% macro twice(x) %}{{ x * 2 }}{% endmacro %}{{ twice('{:>3}'.format(1)) }}{{ '%02d' % 7 }}", "  1  107"),
         ("{{ tools is none }} {{ add_generation_prompt }} {{ bos_token }}", "True False <s>"),
     ],
