@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypedDict
@@ -138,12 +138,14 @@ def plan_gguf(
     tokenizer: Tokenizer | None = None,
     chat: bool = False,
     metadata: Mapping[str, Any] | None = None,
+    amend: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
     keep_update: bool = True,
     projector_name: str = "mmproj.gguf",
     max_size: int | None = None,
 ) -> GgufPlan:
-    """A model for each outtype in `names`, under the file name given there. `metadata` overrides keys.
+    """A model for each outtype in `names`, under the file name given there.
 
+    `amend` gets the metadata and returns the keys to override.
     `chat` sets the tokenizer's flags for chats where those differ from plain text's. With `keep_update`, a folder
     from `qconvert merge` gets its update back from its side file.
     """
@@ -172,6 +174,8 @@ def plan_gguf(
         **gguf_metadata(tokenizer, rows, options.get("pre_tokenizer"), chat=chat),
         **(metadata or {}),
     }
+    if amend:
+        shared.update(amend(shared))
     imatrix = None if (path := options.get("imatrix")) is None else read_imatrix(Path(path))
     importance = imatrix.importance(model.tensors) if imatrix else {}
 
@@ -200,8 +204,10 @@ def _plan_projector(
     if is_declined:
         return None, _left_out(updated)
     if not is_asked and not updated:
-        has_one = families.has_projector(checkpoint.config)
-        return None, ["this is the language model alone; `--mmproj` also writes the projector, for images"] * has_one
+        note = "this is the language model alone; `--mmproj` also writes the projector, for images"
+        if not checkpoint.adapter_labels:
+            note += "; if a tower was trained, the original model's projector is no substitute"
+        return None, [note] if families.has_projector(checkpoint.config) else []
     model = families.projector(checkpoint)
     outtype = next((outtype for outtype in ("f32", "bf16") if list(outtypes) == [outtype]), "f16")
     types = mix.projector_types(model.tensors, model.metadata, outtype)
