@@ -71,6 +71,12 @@ def situations(think_modes: tuple[bool | None, ...]) -> Iterator[Situation]:
                 yield Situation(name + mode, conversation, is_common and not (tools and mode))
         spaced = Conversation(scripted("suru", _spaced_text), (), think, _DAY)
         yield Situation("blanks around a message" + mode, spaced, is_common=False)
+        quoting = ({**TOOLS[0], "function": {**TOOLS[0]["function"], "description": 'The "tide".'}},)
+        yield Situation(
+            "quotes in a tool's description" + mode,
+            Conversation(scripted("u", _text), quoting, think, _DAY),
+            is_common=False,
+        )
 
 
 def differences(

@@ -5,15 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import mix
+from qconvert.bundle.blanks import whole_runs
 from qconvert.bundle.chat import Vocabulary
 from qconvert.errors import refusal
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.gguf_writer import weight_file
 from qconvert.plan import Entry, WeightFile
+from qconvert.tokenizer.sentencepiece_file import CONTROL, USER_DEFINED
 
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 TEMPLATE = "tokenizer.chat_template"
-_ADDED_TYPES = (3, 4)  # control and user-defined tokens
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -29,14 +30,16 @@ class ExistingModel:
         self.gguf = gguf
         self.architecture = self._value("general.architecture", str, "")
         self.tokens = self._value("tokenizer.ggml.tokens", list, [])
-        is_text = self.tokens and isinstance(self.tokens[0], str)
+        is_text = self.architecture and self.tokens and isinstance(self.tokens[0], str)
         if not (is_text and gguf.tensors and self._value("general.type", str, "model") == "model"):
             hint = "give the language model's GGUF; a projector, an adapter or a vocabulary cannot run alone"
             raise refusal("gguf-not-model", f"`{path}` is not a whole language model", hint)
+        for key in ("token_type", "scores"):
+            self._value(f"tokenizer.ggml.{key}", list, [], of=(int, float))
 
-    def _value(self, key: str, kind: type, absent: Any) -> Any:
+    def _value(self, key: str, kind: type, absent: Any, of: tuple[type, ...] = (object,)) -> Any:
         value = self.gguf.metadata.get(key, absent)
-        if not isinstance(value, kind):
+        if not isinstance(value, kind) or (isinstance(value, list) and value and not isinstance(value[0], of)):
             raise refusal("gguf-metadata", f"`{key}` has the wrong type", "`qconvert verify` lists the file's faults")
         return value
 
@@ -70,7 +73,7 @@ class ExistingModel:
     @property
     def vocabulary(self) -> Vocabulary:
         types = self._value("tokenizer.ggml.token_type", list, [])
-        markers = [token for token, kind in zip(self.tokens, types, strict=False) if kind in _ADDED_TYPES]
+        markers = [token for token, kind in zip(self.tokens, types, strict=False) if kind in (CONTROL, USER_DEFINED)]
         # With no flag, llama.cpp adds a BOS for SentencePiece and for these two kinds of BPE.
         usual = self._value("tokenizer.ggml.model", str, "") != "gpt2"
         usual = usual or self._value("tokenizer.ggml.pre", str, "") in ("llama-bpe", "llama3", "tekken")
@@ -89,6 +92,9 @@ class ExistingModel:
             if self.gguf.metadata.get(key, absent) is not wanted:
                 metadata[key] = wanted
                 notes.append(f"`{key}` is set to {str(wanted).lower()} in the copy, so that prompts are as in training")
+        if runs := whole_runs(self.gguf.metadata):
+            metadata |= runs
+            notes.append("runs of white space are ordinary tokens in the copy, or Ollama 0.24 would cut them up")
         if templates != self.templates:
             metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE)}
             metadata |= {TEMPLATE: templates["default"]} if templates else {}

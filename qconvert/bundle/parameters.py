@@ -50,14 +50,16 @@ def _checked(key: str, value: str) -> Command:
 
 def settle(generation: Mapping[str, Any], stops: Iterable[str], own: list[Command]) -> list[Command]:
     """The user's values replace the model's; the user's stop strings join the model's."""
-    stated = {key: value for key, value in generation.items() if type(value) in (int, float)}
+    stated = {key: value for key, value in generation.items() if type(value) in (int, float) and abs(value) < 1e9}
     values = dict(_WHEN_SAMPLING) if generation.get("do_sample") else {}
     values |= {key: stated[key] for key in _SAMPLING if key in stated}
     if generation.get("do_sample") is False:
         values = {"temperature": 0}
     # Ollama 0.24 penalizes repeats by 1.1 unless told otherwise, which transformers does not.
     values["repeat_penalty"] = stated.get("repetition_penalty", 1)
-    commands = [_checked(key, f"{value:g}") for key, value in values.items()]
+    commands = [
+        _checked(key, str(int(value)) if _KINDS[key] is _WHOLE else f"{value:g}") for key, value in values.items()
+    ]
     commands += [Command("PARAMETER", stop, "stop") for stop in stops] + own
     return list({(c.name, c.value if c.name == "stop" else ""): c for c in commands}.values())
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from qconvert.bundle.conversation import Conversation, Jinja
+from qconvert.bundle.conversation import TOOLS, Conversation, Jinja
 from qconvert.bundle.derive import probe
 from qconvert.bundle.layout import BLANKS
 
@@ -19,7 +19,7 @@ _QUOTE = '<|"|>'
 class Renderer:
     name: str
     parser: str
-    prompt: Callable[[Conversation], str]
+    prompt: Callable[[Conversation], str | None]
     limit: str  # what it does differently with tools that the probes do not show
 
 
@@ -42,7 +42,9 @@ def _qwen35_tools(jinja: Jinja) -> str:
     return block if is_same else "(the renderer's own declarations and instructions)"
 
 
-def _qwen35(jinja: Jinja, conversation: Conversation) -> str:
+def _qwen35(jinja: Jinja, conversation: Conversation) -> str | None:
+    if conversation.tools not in ((), TOOLS):
+        return None
     messages, think = conversation.messages, conversation.think is not False
     system = [_qwen35_tools(jinja)] if conversation.tools else []
     system += [conversation.system.strip(BLANKS)] if conversation.system else []

@@ -13,6 +13,7 @@ from qconvert import families, mix
 from qconvert.bundle import chat as chats
 from qconvert.bundle import modelfile, names
 from qconvert.bundle import parameters as parameter_lines
+from qconvert.bundle.blanks import whole_runs
 from qconvert.bundle.chat import Chat, OwnTemplate, Vocabulary
 from qconvert.bundle.existing import ADD_BOS, ExistingModel
 from qconvert.bundle.modelfile import Command
@@ -84,7 +85,9 @@ def ollama(
         _refuse_changing(Path(source), options if model is not None else {**options, "base": None})
         planned = _existing(Path(source), outtype, own_template, bool(system))
     else:
-        planned = _converted(model, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), options)
+        planned = _converted(
+            model, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), keep_update, options
+        )
     if system and not planned.chat.takes_system:
         hint = "leave out `--system`, or give a template that has one with `--template`"
         raise refusal("ollama-system", "the template has no place for a system prompt, and would drop it", hint)
@@ -125,7 +128,7 @@ def _check(staging: Path) -> Iterable[Problem]:
 
 
 def _converted(
-    model: Source | None, outtype: str, own: OwnTemplate | None, has_system: bool, options: Options
+    model: Source | None, outtype: str, own: OwnTemplate | None, has_system: bool, keep_update: bool, options: Options
 ) -> _Model:
     checkpoint = open_model(model, options, precheck)
     architecture = families.family_of(checkpoint.config).architecture
@@ -140,7 +143,8 @@ def _converted(
         options,
         tokenizer=tokenizer,
         chat=True,
-        metadata={ADD_BOS: chat.adds_bos},
+        amend=lambda metadata: {ADD_BOS: chat.adds_bos, **whole_runs(metadata)},
+        keep_update=keep_update,
         projector_name=_PROJECTOR,
     )
     files = planned.files + ([planned.projector] if planned.projector else [])

@@ -17,7 +17,7 @@ from tests.support.references import ollama_program
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 # One thread and a short context; the same for every request, since a change reloads the model.
-OPTIONS = {"num_thread": 1, "num_ctx": 2048, "temperature": 0}
+OPTIONS = {"num_thread": 1, "num_ctx": 4096, "temperature": 0}
 
 
 class OllamaError(Exception):
@@ -55,6 +55,12 @@ class Server:
 
     def token_count(self, name, messages, **fields):
         return self.chat(name, messages, {"num_predict": 1}, **fields)["prompt_eval_count"]
+
+
+def messages(conversation):
+    """Messages as transformers takes them, under Ollama's names."""
+    names = {"reasoning_content": "thinking", "name": "tool_name"}
+    return [{names.get(key, key): value for key, value in message.items()} for message in conversation]
 
 
 def free_port():

@@ -1,0 +1,313 @@
+"""The `ollama` command, against a real `ollama serve`. Every test has OLLAMA_HOST set to a server of its own."""
+
+import base64
+import io
+import json
+import shlex
+import shutil
+import socket
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import numpy as np
+import pytest
+from PIL import Image
+from tokenizers import Tokenizer
+
+import qconvert
+from qconvert.bundle import modelfile
+from qconvert.errors import Refusal
+from qconvert.formats.gguf_reader import read_gguf
+from tests.support import converter, ollama, tiny
+from tests.support.references import GOLDEN, run_llama
+from tests.support.tiny_tokenizers import CHATML_CHAT
+
+BASE, ADAPTER = GOLDEN / "tiny" / "base", GOLDEN / "tiny" / "adapter"
+QUESTION = [{"role": "user", "content": "When does the ferry leave?"}]
+SHORT = tiny.PROMPT[:17]  # within the tiny models' sliding window, which Ollama makes one token wider
+
+
+@pytest.fixture(scope="module")
+def server():
+    with ollama.serve() as running:
+        yield running
+
+
+@pytest.fixture(autouse=True)
+def nobody_listens(monkeypatch):
+    """A port that is ours and refuses connections."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{held.getsockname()[1]}")
+        yield
+
+
+@pytest.fixture
+def mock(monkeypatch):
+    """A stand-in for releases that cannot be installed. It answers from `answers` and keeps what it is sent."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def answer(self):
+            name = self.path.split("/")[2]
+            host.received[name] = self.rfile.read(int(self.headers["Content-Length"]))
+            status, body = (404, "") if self.command == "HEAD" else host.answers[name]
+            self.send_response(status)
+            self.end_headers()
+            self.wfile.write(body.encode())
+
+        do_GET = do_HEAD = do_POST = answer
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as host:
+        host.received = {}
+        host.answers = {"version": (200, '{"version": "0.33.0"}'), "blobs": (201, "")}
+        host.answers["create"] = (200, '{"status": "success"}')
+        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{host.server_port}")
+        threading.Thread(target=host.serve_forever, args=(0.01,)).start()
+        yield host
+        host.shutdown()
+
+
+def bundle(folder, model=BASE, **options):
+    """The report, and the Modelfile's commands."""
+    report = qconvert.ollama(model, output=folder / "bundle", **options)
+    return report, modelfile.read(folder / "bundle" / "Modelfile")
+
+
+def says(report, text):
+    return any(text in note for note in report.notes)
+
+
+def next_token_odds(server, name, prompt):
+    """The log-probabilities of the five likeliest tokens after a raw prompt."""
+    options = ollama.OPTIONS | {"num_predict": 1}
+    fields = {"prompt": prompt, "raw": True, "stream": False, "logprobs": True, "top_logprobs": 5, "options": options}
+    return [
+        entry["logprob"] for entry in server.request("generate", model=name, **fields)["logprobs"][0]["top_logprobs"]
+    ]
+
+
+def best_odds(logits):
+    return np.sort(logits - np.logaddexp.reduce(logits))[::-1][:5]
+
+
+@pytest.mark.parametrize("kind", tiny.KINDS)
+def test_every_familys_bundle_loads_and_generates(kind, server, tmp_path):
+    model = tiny.model(kind)
+    report, _ = bundle(tmp_path, model.nf4, adapters=[model.adapter])
+    assert qconvert.verify(report.output).ok
+    reply = server.chat(server.create("family", report.output), QUESTION, {"num_predict": 4})
+    assert reply["done"] and reply["eval_count"] >= 1
+
+
+def test_the_summary_gives_the_two_commands_and_the_way_to_more_context(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    report = qconvert.ollama(shutil.copytree(ADAPTER, "My adapter; v2"), base=BASE)
+    create, run = map(shlex.split, report.next_steps)
+    assert create == ["ollama", "create", "my-adapter-v2", "-f", "My adapter; v2-ollama/Modelfile"]
+    assert run == ["ollama", "run", "my-adapter-v2"]
+    assert sorted(path.name for path in (tmp_path / report.output).iterdir()) == ["Modelfile", "model.gguf"]
+    assert says(report, "--parameter num_ctx=N") and report.variants[0].name == "q8_0"
+
+
+@pytest.mark.parametrize(
+    "system",
+    [
+        'Say """ or "so"',
+        '"""',
+        "{{ .Prompt }} }}",
+        "C:\\new\\t\\",
+        "One.\nFROM other\nPARAMETER seed 1\n",
+        " 🐑 #1\r\n\té",
+    ],
+)
+def test_a_system_prompt_arrives_as_that_text(system, server, tmp_path):
+    report, _ = bundle(tmp_path, tiny.model("qwen2").float, system=system)
+    prompt = server.prompt(server.create("system", report.output), QUESTION)
+    assert prompt.startswith(f"<|im_start|>system\n{system}<|im_end|>\n<|im_start|>user\n")
+
+
+@pytest.mark.parametrize("system", ['One """\nFROM other', "A family: 👨\u200d👩\u200d👧"])
+def test_a_system_prompt_that_would_not_is_refused(system, tmp_path):
+    with pytest.raises(Refusal, match="modelfile-text"):
+        bundle(tmp_path, system=system)
+    assert not list(tmp_path.iterdir())
+
+
+PARSER_CASES = [
+    'system  "two  words" \nparameter stop "a"b"\nPARAMETER stop #x # y',
+    'SYSTEM """a "" b""" c\r\n\r\nFROM x\n  """  \n# SYSTEM no',
+    'SYSTEM "open\nstill\tx\u200d\xa0y"\nMESSAGE user hello there\nPARAMETER stop ""x"',
+    'SYSTEM """"\n"""', 'SYSTEM """never closed', 'SYSTEM "', "SYSTEM", "SYSTEM\nx", "TEMPLAET x", "MESSAGE tool x",
+    "PARAMETER top-k 1", "PARAMETER stop", "\ufeffSYSTEM late mark",
+]  # fmt: skip
+
+
+def test_our_parser_agrees_with_ollamas(server, tmp_path):
+    report, _ = bundle(tmp_path)
+    for case in PARSER_CASES:
+        text = f'FROM "./model.gguf"\n{case}'
+        (tmp_path / "bundle" / "Other").write_bytes(text.encode())
+        try:
+            commands = modelfile.parse(text)
+        except Refusal:
+            with pytest.raises(ollama.OllamaError):
+                server.create("parsed", report.output, "Other")
+            continue
+        shown = server.request("show", model=server.create("parsed", report.output, "Other"))
+        assert [shown["system"]] == modelfile.values(commands, "SYSTEM"), case
+        for stop in modelfile.values(commands, "PARAMETER", "stop"):
+            assert json.dumps(stop) in shown["parameters"], case
+
+
+def test_create_registers_what_ollamas_own_command_would(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", server.host)
+    parameters = ["num_ctx=2048", "temperature=0.25", "stop=THE END", "use_mmap=false"]
+    report, _ = bundle(tmp_path, adapters=[ADAPTER], create="mine:v1", system="Be brief.", parameters=parameters)
+    assert report.next_steps == ["ollama run mine:v1"]
+    ours, theirs = (server.request("show", model=name) for name in ("mine:v1", server.create("cli", report.output)))
+    for key in ("template", "system", "model_info", "details"):
+        assert ours[key] == theirs[key]
+    assert sorted(ours["parameters"].splitlines()) == sorted(theirs["parameters"].splitlines())
+    assert '"THE END"' in ours["parameters"] and "0.25" in ours["parameters"]
+    assert server.chat("mine:v1", QUESTION, {"num_predict": 2})["done"]
+
+
+@pytest.mark.parametrize(("name", "check"), [("fine", "ollama-server"), ("not fine", "ollama-name")])
+def test_create_is_checked_before_the_model_is_opened(name, check, tmp_path):
+    with pytest.raises(Refusal, match=check):
+        bundle(tmp_path, tmp_path / "missing", create=name)
+
+
+def test_a_server_that_is_not_ollama_is_sent_nothing(mock, tmp_path):
+    mock.answers["version"] = (200, "<html>")
+    with pytest.raises(Refusal, match="not Ollama's"):
+        bundle(tmp_path, create="mine")
+    assert list(mock.received) == ["version"]
+
+
+def test_a_failed_create_leaves_the_bundle_and_says_how_to_retry(mock, tmp_path):
+    mock.answers["create"] = (500, '{"error": "no space left"}')
+    with pytest.raises(Refusal, match=r"(?s)no space left.*`ollama create mine -f "):
+        bundle(tmp_path, create="mine")
+    assert mock.received["blobs"] == (tmp_path / "bundle" / "model.gguf").read_bytes()
+
+
+def test_a_dry_run_writes_and_creates_nothing(mock, tmp_path):
+    report = qconvert.ollama(BASE, output=tmp_path / "bundle", create="mine", dry_run=True)
+    assert report.tensors and not list(tmp_path.iterdir()) and list(mock.received) == ["version"]
+
+
+@pytest.mark.parametrize("kind", ["gemma4", "qwen35"])
+def test_a_projector_that_breaks_0_24_is_referenced_only_on_request_or_for_a_later_release(
+    kind, server, mock, tmp_path
+):
+    model = tiny.model(kind)
+    inputs = {"model": model.nf4, "adapters": [model.tower_adapter], "force": True}
+    report, commands = bundle(tmp_path, **inputs)
+    assert modelfile.values(commands, "FROM") == ["./model.gguf"] and (tmp_path / "bundle" / "mmproj.gguf").exists()
+    assert says(report, "add the line `FROM ./mmproj.gguf`")
+    assert server.chat(server.create("towers", report.output), QUESTION, {"num_predict": 1})["done"]
+
+    report, commands = bundle(tmp_path, mmproj=True, **inputs)
+    assert len(modelfile.values(commands, "FROM")) == 2 and says(report, "needs Ollama 0.30")
+    for version, files in (("0.24.0", ["model.gguf"]), ("0.30.0-rc1", ["model.gguf", "mmproj.gguf"])):
+        mock.answers["version"] = (200, json.dumps({"version": version}))
+        bundle(tmp_path, create="mine", **inputs)
+        assert list(json.loads(mock.received["create"])["files"]) == files
+
+
+def test_gemma3s_projector_takes_an_image(server, tmp_path):
+    report, _ = bundle(tmp_path, tiny.model("gemma3").float, mmproj=True)
+    Image.new("RGB", (64, 64), "teal").save(picture := io.BytesIO(), "PNG")
+    name, showing = (
+        server.create("seeing", report.output),
+        [QUESTION[0] | {"images": [base64.b64encode(picture.getvalue()).decode()]}],
+    )
+    assert server.token_count(name, showing) >= server.token_count(name, QUESTION) + 16
+
+
+def test_a_model_without_a_template_continues_its_prompt(server, tmp_path):
+    report, _ = bundle(tmp_path, tiny.model("gpt2").float)
+    assert server.prompt(server.create("base", report.output), QUESTION) == QUESTION[0]["content"]
+    assert says(report, "no chat template")
+
+
+def test_a_go_template_is_used_as_it_is_even_from_notepad(server, tmp_path):
+    (path := tmp_path / "mine.txt").write_bytes("\ufeffQ: {{ .Prompt }}\r\nA:".encode())
+    report, _ = bundle(tmp_path, template=path)
+    assert server.prompt(server.create("own", report.output), QUESTION) == "Q: When does the ferry leave?\nA:"
+    assert "tokenizer.chat_template" not in read_gguf(tmp_path / "bundle" / "model.gguf").metadata
+    with pytest.raises(Refusal, match="no place for a system prompt"):
+        bundle(tmp_path, template=path, system="Be brief.", force=True)
+    with pytest.raises(Refusal, match="ignores TEMPLATE for Gemma 4"):
+        bundle(tmp_path, tiny.model("gemma4").float, template=path, force=True)
+
+
+def test_a_jinja_template_replaces_the_models_in_both_files(server, tmp_path):
+    (path := tmp_path / "mine.jinja").write_text(CHATML_CHAT)
+    report, commands = bundle(tmp_path, template=path)
+    want = "<|im_start|>user\nWhen does the ferry leave?<|im_end|>\n<|im_start|>assistant\n"
+    assert server.prompt(name := server.create("own", report.output), QUESTION) == want
+    tokenizer = Tokenizer.from_file(str(BASE / "tokenizer.json"))
+    assert server.token_count(name, QUESTION) == len(tokenizer.encode(want, add_special_tokens=False))
+    assert read_gguf(tmp_path / "bundle" / "model.gguf").metadata["tokenizer.chat_template"] == CHATML_CHAT
+    assert "<|im_end|>" in modelfile.values(commands, "PARAMETER", "stop")
+
+
+def raw_tensors(path):
+    return {name: bytes(t.byte_range(0, t.rows * t.row_bytes, "test")) for name, t in read_gguf(path).tensors.items()}
+
+
+def test_a_split_gguf_is_bundled_whole_and_unchanged(tmp_path):
+    whole = qconvert.gguf(BASE, output=tmp_path / "whole.gguf", outtype="q4_k_m").output
+    run_llama("llama-gguf-split", "--split-max-tensors", 8, whole, tmp_path / "part")
+    report, commands = bundle(tmp_path, next(tmp_path.glob("part-00002-*")), outtype="Q4_K_M")
+    assert raw_tensors(tmp_path / "bundle" / "model.gguf") == raw_tensors(tmp_path / "whole.gguf")
+    assert report.variants[0].name == "q4_k_m"
+    assert commands == bundle(tmp_path, force=True)[1]
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"), [({"outtype": "q4_0"}, "never quantized again"), ({"adapters": [ADAPTER]}, "`--adapter`")]
+)
+def test_a_gguf_cannot_be_changed(options, cause, tmp_path):
+    with pytest.raises(Refusal, match=cause):
+        bundle(tmp_path, qconvert.gguf(BASE, output=tmp_path / "model.gguf").output, **options)
+
+
+def test_a_gguf_that_is_no_model_is_refused(tmp_path):
+    lora = qconvert.gguf(ADAPTER, base=BASE, adapter_only=True, output=tmp_path / "lora.gguf").output
+    with pytest.raises(Refusal, match="not a whole language model"):
+        bundle(tmp_path, lora)
+
+
+@pytest.mark.parametrize(
+    ("kind", "pre", "repair"),
+    [("qwen35", "qwen35", "MTP layer"), ("gemma4", None, "add_bos_token"), ("gemma3", None, "white space")],
+)
+def test_a_gguf_from_llama_cpps_converter_is_repaired_in_the_copy(kind, pre, repair, server, tmp_path):
+    source = tiny.model(kind).float
+    converter.convert(source, theirs := tmp_path / "theirs.gguf", "--outtype", "f32", pre=pre)
+    before = theirs.read_bytes()
+    report, _ = bundle(tmp_path, theirs)
+    assert says(report, repair) and theirs.read_bytes() == before
+    assert raw_tensors(tmp_path / "bundle" / "model.gguf").items() <= raw_tensors(theirs).items()
+    name, messages = server.create("repaired", report.output), [{"role": "user", "content": "One.\n\nTwo."}]
+    prompt = server.prompt(name, messages)
+    prompt = prompt if kind != "gemma3" else "<bos>" + prompt
+    ids = Tokenizer.from_file(str(source / "tokenizer.json")).encode(prompt, add_special_tokens=False)
+    assert server.token_count(name, messages) == len(ids)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3", "gemma3-text"])
+def test_ollama_imports_a_merged_folder_by_itself(kind, server, tmp_path):
+    model = tiny.model(kind)
+    folder = qconvert.merge(model.nf4, adapters=[model.adapter], output=tmp_path / "merged").output
+    (tmp_path / "merged" / "Modelfile").write_text("FROM .\n")
+    ids = Tokenizer.from_file(str(model.float / "tokenizer.json")).encode(SHORT).ids
+    assert ids == model.ids[: len(ids)]
+    got = next_token_odds(server, server.create("imported", folder), SHORT)
+    merged, unmerged = (
+        np.abs(got - best_odds(logits[len(ids) - 1])).max() for logits in (model.logits, model.base_logits)
+    )
+    assert merged < min(0.1, unmerged / 3)
