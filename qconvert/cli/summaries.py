@@ -92,7 +92,8 @@ def _merge_proof(proof: MergeProof, is_quantized: bool) -> Iterator[str]:
     yield from _row("verdict", f"{proof.verdict}, over {_counted(proof.tensors, 'tensor')}")
     yield from _row("update kept", f"{proof.update_kept:.3f} +/- {proof.noise:.3f} {_kept_meaning(is_quantized)}")
     yield from _row("the rest", "is rounding" if proof.rest_is_rounding else "is more than rounding explains")
-    yield from _rows("worst", (f"{kept.update_kept:.3f} +/- {kept.noise:.3f} in `{kept.name}`" for kept in proof.worst))
+    worst = proof.worst[:1] if proof.verdict == "merged" else proof.worst
+    yield from _rows("worst", (f"{kept.update_kept:.3f} +/- {kept.noise:.3f} in `{kept.name}`" for kept in worst))
 
 
 def _inspection(report: Inspection) -> Iterator[Line]:
