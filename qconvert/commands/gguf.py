@@ -24,7 +24,7 @@ from qconvert.formats.imatrix import read_imatrix
 from qconvert.keep.sidefile import recall_update
 from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.reports import Conversion
-from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer
+from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer, read_tokenizer
 
 PROJECTOR = "mmproj"  # its file's variant
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -84,6 +84,9 @@ def gguf(
     outputs = name_outputs(checkpoint, output, outtypes, "-lora" if adapter_only else "")
     if adapter_only:
         planned = _plan_adapter(checkpoint, outputs.names, options.get("text_only", False))
+        # No weight of the base is read, so none is to be downloaded.
+        own = tuple(file for file in checkpoint.files if file.path.parent in checkpoint.adapter_folders)
+        checkpoint = replace(checkpoint, files=own)
     else:
         planned = plan_gguf(
             checkpoint,
@@ -137,7 +140,6 @@ def plan_gguf(
     *,
     tokenizer: Tokenizer | None = None,
     chat: bool = False,
-    metadata: Mapping[str, Any] | None = None,
     amend: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
     keep_update: bool = True,
     projector_name: str = "mmproj.gguf",
@@ -172,7 +174,6 @@ def plan_gguf(
         **_sampling(tokenizer.generation),
         **model.metadata,
         **gguf_metadata(tokenizer, rows, options.get("pre_tokenizer"), chat=chat),
-        **(metadata or {}),
     }
     if amend:
         shared.update(amend(shared))
@@ -233,8 +234,13 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
         wanted = mix.OUTTYPES[outtype][0]
         entries = [Entry(key, tensor, mix.fitting_type(wanted, tensor.width)) for key, tensor in tensors.items()]
         files.append(weight_file(name, entries, metadata | _file_type(outtype), outtype))
-    base_note = f"the file applies to a GGUF of its base, which `qconvert gguf {shlex.quote(checkpoint.label)}` writes"
-    return GgufPlan(files, None, model.architecture, metadata, [*model.notes, *_left_out(updated), base_note])
+    notes = [*model.notes, *_left_out(updated)]
+    notes.append(
+        f"the file applies to a GGUF of its base, which `qconvert gguf {shlex.quote(checkpoint.label)}` writes"
+    )
+    if load_tokenizer(checkpoint).chat_template != read_tokenizer(checkpoint.folder, checkpoint.config).chat_template:
+        notes.append("the adapter has its own chat template: give it to llama.cpp with `--chat-template-file`")
+    return GgufPlan(files, None, model.architecture, metadata, notes, [file.path for file in checkpoint.files])
 
 
 def _left_out(updated: list[str]) -> list[str]:

@@ -102,7 +102,7 @@ class _Numbering:
 
         def converted(numbers: Callable[[int, tuple[int, ...]], NDArray[Any]]) -> dict[str, Tensor]:
             def numbered(name: str) -> Tensor:
-                def fill(start: int, out: Floats) -> None:  # as bits, which a rearrangement keeps
+                def fill(start: int, out: Floats) -> None:  # as bits: views with `parts` only move values
                     out.view(np.uint32)[:] = numbers(firsts[name] + start, out.shape).astype(np.uint32)
 
                 return Merged(checkpoint.tensors[name], Computed(sources[name].shape, "F32", fill))
@@ -114,12 +114,9 @@ class _Numbering:
 
         self._rows = converted(lambda first, shape: np.arange(first, first + shape[0])[:, None])
         self._columns = converted(lambda first, shape: np.arange(1, 1 + shape[1]))
-        self._ones = converted(lambda first, shape: np.ones(1, np.float32).view(np.uint32))
 
     def factors(self, name: str, update: Tensor) -> LowRank:
         """`update`, which a family made from the sources, as a product again."""
-        if not np.isin(self._ones[name].read(0, 1), (0, 1)).all():
-            raise _cannot_carry(f"the update to `{name}`, which is rescaled for llama.cpp")
         rows, columns = self._rows[name], self._columns[name]
         if is_transposed := (row_numbers := _row_numbers(rows)) is None:
             rows, columns = transpose(rows), transpose(columns)

@@ -168,6 +168,18 @@ def test_metadata_has_the_sampling_defaults_and_no_local_path(tmp_path):
     assert sampling == {"temp": 1.0, "top_k": 20, "penalty_repeat": 1.25}
 
 
+def test_a_lora_file_fetches_no_base_weights_and_says_what_it_leaves_out(tmp_path, monkeypatch):
+    fetched = []
+    monkeypatch.setattr(InputFile, "fetch", lambda file: fetched.append(file.path.parent))
+    report = convert(output=tmp_path / "lora.gguf", adapter_only=True)
+    assert fetched == [ADAPTER]
+    assert not any("chat template" in note for note in report.notes)
+    adapter = shutil.copytree(ADAPTER, tmp_path / "adapter")
+    (adapter / "chat_template.jinja").write_text("{{ messages[-1].content }}<|eot_id|>")
+    report = gguf(adapter, base=BASE, output=tmp_path / "other.gguf", adapter_only=True)
+    assert any("--chat-template-file" in note for note in report.notes)
+
+
 def test_converting_imports_neither_torch_nor_the_gguf_package(tmp_path):
     script = (
         "import sys, qconvert; qconvert.gguf(sys.argv[1], base=sys.argv[2], output=sys.argv[3], outtype='q4_k_m');"

@@ -140,7 +140,6 @@ def test_a_rearrangement_that_breaks_up_rows_is_refused(adapted):
         lora_tensors(adapted, lambda checkpoint: {"x": views.reshape(checkpoint.tensors["a"], (4, 15))})
 
 
-def test_a_rescaled_matrix_is_refused(tmp_path):
+def test_a_family_that_makes_up_for_llama_cpps_attention_scale(tmp_path):
     model = tiny.model("gemma2", query_pre_attn_scalar=32)
-    with pytest.raises(Refusal, match="rescaled"):
-        gguf(model.adapter, output=tmp_path / "lora.gguf", adapter_only=True)
+    assert error_with_lora(tmp_path, model.nf4, [model.adapter], model.logits) < 2e-3
