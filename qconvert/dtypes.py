@@ -1,25 +1,45 @@
 """Storage types, under the names that safetensors and ggml share: `BF16`, `I64`, `Q4_K`."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
 Floats: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]
 
+# Each plain type's bytes, and its name in numpy.
 _ELEMENTS = {
-    "F64": np.float64, "F32": np.float32, "F16": np.float16, "BF16": ml_dtypes.bfloat16,
-    "F8_E4M3": ml_dtypes.float8_e4m3fn, "F8_E5M2": ml_dtypes.float8_e5m2, "F8_E8M0": ml_dtypes.float8_e8m0fnu,
-    "I64": np.int64, "I32": np.int32, "I16": np.int16, "I8": np.int8,
-    "U64": np.uint64, "U32": np.uint32, "U16": np.uint16, "U8": np.uint8,
-    "BOOL": np.bool_, "C64": np.complex64,
+    "F64": (8, "float64"), "F32": (4, "float32"), "F16": (2, "float16"), "BF16": (2, "bfloat16"),
+    "F8_E4M3": (1, "float8_e4m3fn"), "F8_E5M2": (1, "float8_e5m2"), "F8_E8M0": (1, "float8_e8m0fnu"),
+    "I64": (8, "int64"), "I32": (4, "int32"), "I16": (2, "int16"), "I8": (1, "int8"),
+    "U64": (8, "uint64"), "U32": (4, "uint32"), "U16": (2, "uint16"), "U8": (1, "uint8"),
+    "BOOL": (1, "bool"), "C64": (8, "complex64"),
 }  # fmt: skip
-NUMPY_TYPES: dict[str, np.dtype[Any]] = {name: np.dtype(element) for name, element in _ELEMENTS.items()}
+
+
+class _NumpyTypes(Mapping[str, np.dtype[Any]]):
+    """Importing ml_dtypes takes a third of a second, so it waits until one of its types is asked for."""
+
+    def __getitem__(self, dtype: str) -> np.dtype[Any]:
+        if dtype.startswith(("BF", "F8")):
+            import ml_dtypes  # noqa: F401
+        return np.dtype(_ELEMENTS[dtype][1])
+
+    def __contains__(self, dtype: object) -> bool:
+        return dtype in _ELEMENTS
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_ELEMENTS)
+
+    def __len__(self) -> int:
+        return len(_ELEMENTS)
+
+
+NUMPY_TYPES = _NumpyTypes()
 
 # The block types that qconvert writes, with a block's values and bytes. Asking `gguf` would cost its import.
 BLOCK_TYPES = {
@@ -44,12 +64,19 @@ def float_type(name: str) -> str | None:
 def block_layout(dtype: str) -> tuple[int, int]:
     """Values and bytes in one block of this type."""
     if dtype in NUMPY_TYPES:
-        return 1, NUMPY_TYPES[dtype].itemsize
+        return 1, _ELEMENTS[dtype][0]
     if dtype in BLOCK_TYPES:
         return BLOCK_TYPES[dtype]
     from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 
     return GGML_QUANT_SIZES[GGMLQuantizationType[dtype]]
+
+
+def as_floats(data: Bytes, dtype: str) -> Floats:
+    """The values in these bytes of a plain type."""
+    if dtype == "BF16":
+        return np.left_shift(data.view(np.uint16), 16, dtype=np.uint32).view(np.float32)
+    return data.view(NUMPY_TYPES[dtype]).astype(np.float32)
 
 
 def byte_size(dtype: str, shape: Sequence[int]) -> int:

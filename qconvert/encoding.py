@@ -1,17 +1,18 @@
-"""One tile of a tensor, as the bytes of each entry that holds it."""
+"""Some rows of a tensor, as the bytes of each entry that holds it."""
 
 import math
+from collections.abc import Iterator, Sequence
+from functools import reduce
 
 import numpy as np
 
-from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats
+from qconvert import recipe
+from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats
 from qconvert.errors import Refusal, refusal
 from qconvert.keep.tally import Tally
 from qconvert.kernels import floats
-from qconvert.kernels.encode import encode
+from qconvert.kernels.encode import Keeping, encode
 from qconvert.kernels.finite import all_finite
-from qconvert.kernels.lattice import NF4_BLOCK, split_nf4
-from qconvert.kernels.panel import thread_panel, whole_panels
 from qconvert.memory import recent, scratch
 from qconvert.plan import Entry
 from qconvert.tensor import TILE_WEIGHTS, Tensor, may_be_infinite
@@ -23,32 +24,46 @@ _SAMPLE_EVERY = 8 * TILE_WEIGHTS  # float outputs measure the update once in so 
 _SAMPLE_WEIGHTS = 1 << 16  # on about this many
 
 
-class Tile:
-    """Rows start..stop of a tensor. They are read once, however many types they are encoded as."""
+def row_ranges(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
+    """How to cut the work on the one tensor of these entries: as many tiles at once as fit in one tile's memory."""
+    tensor = entries[0].tensor
+    if not all(map(_is_encoded, entries)):
+        return tensor.tiles()
+    sources = (tensor.parts.base, tensor.parts.update) if tensor.parts else (tensor,)
+    return tensor.tiles(joined=32 // max(4, len(entries) * 4, *(source.recipe_bits for source in sources)) or 1)
 
-    def __init__(self, tensor: Tensor, start: int, stop: int, keep_update: bool) -> None:
-        self._tensor, self._start, self._rows, self._keep_update = tensor, start, stop - start, keep_update
+
+def _is_encoded(entry: Entry) -> bool:
+    return entry.type in BLOCK_TYPES and entry.type != entry.tensor.dtype
+
+
+class Rows:
+    """Rows start..stop of the one tensor of some entries. They are read once, for all of them."""
+
+    def __init__(self, entries: Sequence[Entry], start: int, stop: int, keep_update: bool) -> None:
+        self._tensor, self._start, self._rows, self._keep_update = entries[0].tensor, start, stop - start, keep_update
         self._values: Floats | None = None
-        self._parts: tuple[Floats, Floats] | None = None
+        if not any(encoded := [_is_encoded(entry) for entry in entries]):
+            return
+        parts = self._tensor.parts
+        sources = {"values": parts.base, "update": parts.update} if parts else {"values": self._tensor}
+        if all(encoded) or (parts and not parts.is_exact):
+            self._recipes = [source.recipe(start, stop, purpose) for purpose, source in sources.items()]
+        else:  # the float entries need the same values
+            arrays = [source.read(start, stop) for source in sources.values()]
+            self._recipes, self._values = [recipe.floats(array) for array in arrays], reduce(np.add, arrays)
 
     def encode(self, entry: Entry, out: Bytes) -> Tally:
-        """Fill `out`, and measure how much of the update it holds. Block types must come before float types."""
-        if entry.type in BLOCK_TYPES and entry.type != self._tensor.dtype:
+        """Fill `out`, and measure how much of the update it holds."""
+        if _is_encoded(entry):
             return self._as_blocks(entry, out.reshape(self._rows, -1))
         self._as_elements(entry, out)
         return self._sample(entry, out)
 
-    def _read(self, tensor: Tensor, purpose: str) -> Floats:
-        room = whole_panels(purpose, self._rows, tensor.width)
-        tensor.read_into(self._start, room[: self._rows])
-        return room
-
     def _read_values(self) -> Floats:
         if self._values is None:
-            if self._parts and self._tensor.parts and self._tensor.parts.is_exact:
-                self._values = np.add(*self._parts, out=scratch("values", self._parts[0].shape, np.float32))
-            else:
-                self._values = self._read(self._tensor, "values")
+            self._values = scratch("floats", (self._rows, self._tensor.width), np.float32)
+            self._tensor.read_into(self._start, self._values)
         return self._values
 
     def _as_blocks(self, entry: Entry, out: Bytes) -> Tally:
@@ -56,30 +71,20 @@ class Tile:
         if entry.importance is not None:
             matrix = self._start // tensor.matrix_rows if len(entry.importance) > 1 else 0
             importance = recent((entry, matrix), lambda: _usable(entry, matrix))
-        doubt = 0.0 if self._keep_update else math.inf
-        update: Floats | None = None
-        if tensor.parts:
-            self._parts = self._parts or (
-                self._read(tensor.parts.base, "base"),
-                self._read(tensor.parts.update, "update"),
-            )
-            values, update = self._parts
-            doubt += 0 if tensor.parts.base.packing else _DOUBT_IF_FLOAT
-        else:
-            values = self._read_values()
+        keeping = Keeping()
+        if self._keep_update:
+            doubt = _DOUBT_IF_FLOAT if tensor.parts and not tensor.parts.base.packing else 0.0
             # Q8_0 is fine enough to keep an update unaided, and so stays ggml's to the byte.
-            if self._keep_update and not tensor.packing and entry.type != "Q8_0" and tensor.width % NF4_BLOCK == 0:
-                found = scratch("base", values.shape, np.float32), scratch("update", values.shape, np.float32)
-                if self._parts or split_nf4(values, *found, thread_panel()):
-                    values, update = self._parts = found
-        error, *sums = encode(entry.type, values, out, importance, update, doubt)
+            keeping = Keeping(doubt, tensor.tile_rows(), seek_nf4=not tensor.packing and entry.type != "Q8_0")
+        update = self._recipes[1] if tensor.parts else recipe.NOTHING
+        error, *sums = encode(entry.type, self._recipes[0], tensor.width, out, importance, update, keeping)
         if not math.isfinite(error):
             raise self._not_finite(entry)
         return Tally(*sums) if tensor.parts else Tally()
 
     def _as_elements(self, entry: Entry, out: Bytes) -> None:
         if not (entry.type == self._tensor.dtype and self._tensor.copy_into(self._start, out)):
-            values = self._read_values()[: self._rows]
+            values = self._read_values()
             if entry.type in ("BF16", "F16"):
                 floats.narrow(values, entry.type, out)
             else:
@@ -98,9 +103,9 @@ class Tile:
             return Tally()
         count = min(self._rows, -(-_SAMPLE_WEIGHTS // tensor.width))
         first = (self._rows - count) // 2
-        written = out.view(NUMPY_TYPES[entry.type]).reshape(self._rows, -1)[first : first + count]
+        written = as_floats(out.reshape(self._rows, -1)[first : first + count], entry.type)
         span = self._start + first, self._start + first + count
-        tally = Tally.of(written.astype(np.float32), tensor.parts.base.read(*span), tensor.parts.update.read(*span))
+        tally = Tally.of(written, tensor.parts.base.read(*span), tensor.parts.update.read(*span))
         return tally * ((min(marks[-1] + every, tensor.rows) - marks[0]) / count)
 
     def _not_finite(self, entry: Entry) -> Refusal:

@@ -6,8 +6,8 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import NamedTuple
 
-from qconvert.dtypes import BLOCK_TYPES, TORCH_NAMES, Bytes, byte_size
-from qconvert.encoding import Tile
+from qconvert.dtypes import TORCH_NAMES, Bytes, byte_size
+from qconvert.encoding import Rows, row_ranges
 from qconvert.formats.sink import Sink
 from qconvert.keep.tally import Tally
 from qconvert.kernels.finite import checksum
@@ -40,21 +40,21 @@ def run(
     def compute(job: tuple[list[_Target], int, int]) -> list[_Piece]:
         targets, start, stop = job
         tensor = targets[0].entry.tensor
-        tile, pieces = Tile(tensor, start, stop, keep_update), []
+        rows, pieces = Rows([target.entry for target in targets], start, stop, keep_update), []
         for target in targets:
             entry, row_bytes = target.entry, byte_size(target.entry.type, (tensor.width,))
             lead, size = (target.offset + start * row_bytes) % PAGE, (stop - start) * row_bytes
             padding = entry.padding if stop == tensor.rows else 0
             buffer = _reuse(spare_buffers, PAGE + size + padding)
             out = buffer[lead : lead + size]
-            tally = tile.encode(entry, out)
+            tally = rows.encode(entry, out)
             if padding:
                 buffer[lead + size : lead + size + padding] = 0
             summed = checksum(out) if tensor.parts and entry.type in TORCH_NAMES else 0
             pieces.append(_Piece(target, buffer, size + padding, tally, summed))
         return pieces
 
-    jobs = ((targets, *rows) for targets in _targets(files) for rows in targets[0].entry.tensor.tiles())
+    jobs = ((targets, *rows) for targets in _targets(files) for rows in row_ranges([t.entry for t in targets]))
     outcomes: dict[Entry, Outcome] = {}
     left = {file: file.nbytes for file in files}
     done, total = 0, sum(left.values())
@@ -105,8 +105,7 @@ def _targets(files: Sequence[WeightFile]) -> Iterator[list[_Target]]:
     waiting = [queue[::-1] for queue in queues.values()]
     while waiting := [queue for queue in waiting if queue]:
         tensor = waiting[0][-1].entry.tensor
-        group = [queue.pop() for queue in waiting if queue[-1].entry.tensor is tensor]
-        yield sorted(group, key=lambda target: target.entry.type not in BLOCK_TYPES)
+        yield [queue.pop() for queue in waiting if queue[-1].entry.tensor is tensor]
 
 
 def _reuse(spare: list[Bytes], size: int) -> Bytes:

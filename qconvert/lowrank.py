@@ -6,6 +6,7 @@ import numpy as np
 
 from qconvert.dtypes import Floats
 from qconvert.memory import recent
+from qconvert.recipe import PRODUCT, Recipe, in_sequence
 from qconvert.tensor import Parts, Tensor, pieces
 
 
@@ -16,6 +17,8 @@ class LowRank(Tensor):
     They are called when rows are first read, and their results are held only for a while.
     """
 
+    recipe_bits = 0
+
     def __init__(
         self, shape: Sequence[int], rank: int, left: Callable[[int], Floats], right: Callable[[int], Floats]
     ) -> None:
@@ -24,7 +27,8 @@ class LowRank(Tensor):
         self._left, self._right = left, right
 
     def left(self, index: int = 0) -> Floats:
-        return recent((self, "left", index), lambda: np.ascontiguousarray(self._left(index), np.float32))
+        shape = self.matrix_rows, self.rank  # kernels trust it
+        return recent((self, "left", index), lambda: np.require(self._left(index), np.float32, "CW").reshape(shape))
 
     def right(self, index: int = 0) -> Floats:
         return recent((self, "right", index), lambda: np.ascontiguousarray(self._right(index), np.float32))
@@ -33,10 +37,15 @@ class LowRank(Tensor):
         from qconvert.kernels.product import LANES, multiply
 
         for index, first, part in pieces(start, len(out), self.matrix_rows):
-            left, strips = self.left(index), self._strips(index)
-            if left.shape != (self.matrix_rows, self.rank):
-                raise ValueError(f"a left factor of {left.shape} for {self}")
-            multiply(left[first : first + part.stop - part.start], strips, add, out[part], np.empty(LANES, np.float32))
+            left = self.left(index)[first : first + part.stop - part.start]
+            multiply(left.reshape(-1), self._strips(index), add, out[part], np.empty(LANES, np.float32))
+
+    def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
+        index, first = divmod(start, self.matrix_rows)
+        if first + stop - start > self.matrix_rows:
+            return super().recipe(start, stop, purpose)
+        left, strips = self.left(index)[first:].reshape(-1), self._strips(index).reshape(-1)
+        return Recipe(PRODUCT, in_sequence(stop - start), numbers=left, table=strips, size=self.rank)
 
     def _strips(self, index: int) -> Floats:
         from qconvert.kernels.product import in_strips

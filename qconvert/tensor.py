@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qconvert.dtypes import Bytes, Floats
+from qconvert.memory import scratch
+from qconvert.recipe import Recipe, floats
 
 TILE_WEIGHTS = 1 << 20
 PANEL_ROWS = 32  # the encoders take this many rows at once, one in each vector lane
@@ -23,6 +25,7 @@ class Tensor(ABC):
     dtype: str  # the type of the values; for a packed tensor, the type that they unpack to
     packing: str | None = None  # how they are stored if not plainly, such as `nf4`
     parts: "Parts | None" = None  # set where an adapter changed them
+    recipe_bits = 32  # about what a value takes in a `recipe`
 
     def __init__(self, shape: Sequence[int], dtype: str) -> None:
         self.shape = tuple(shape)
@@ -50,17 +53,29 @@ class Tensor(ABC):
         """Every value, in the tensor's shape. For small tensors."""
         return self.read().reshape(self.shape)
 
-    def tiles(self, weights: int = TILE_WEIGHTS) -> Iterator[tuple[int, int]]:
-        """Row ranges of at most about `weights` values. They stay inside one expert of a stack."""
+    def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
+        """Rows for an encoder, in this thread's scratch buffer for `purpose`. Overriding this only gains speed."""
+        values = scratch(purpose, (stop - start, self.width), np.float32)
+        self.read_into(start, values)
+        return floats(values)
+
+    def tile_rows(self, weights: int = TILE_WEIGHTS) -> int:
+        """The rows of a tile of at most about `weights` values: whole panels, and an even share of the tensor."""
+        count = math.ceil(self._span() * self.width / weights)
+        return math.ceil(self._span() / count / PANEL_ROWS) * PANEL_ROWS
+
+    def tiles(self, weights: int = TILE_WEIGHTS, joined: int = 1) -> Iterator[tuple[int, int]]:
+        """The row ranges of the tiles, `joined` at a time. They stay inside one expert of a stack."""
         if not self.size:
             return
-        is_stack = len(self.shape) == 3 and self.width % 32 == 0  # and not a convolution's many tiny kernels
-        span = self.matrix_rows if is_stack else self.rows
-        count = math.ceil(span * self.width / weights)
-        step = math.ceil(span / count / PANEL_ROWS) * PANEL_ROWS
+        span, step = self._span(), self.tile_rows(weights) * joined
         for first in range(0, self.rows, span):
             for start in range(first, first + span, step):
                 yield start, min(start + step, first + span)
+
+    def _span(self) -> int:
+        is_stack = len(self.shape) == 3 and self.width % 32 == 0  # and not a convolution's many tiny kernels
+        return self.matrix_rows if is_stack else self.rows
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.packing or self.dtype} {list(self.shape)}>"

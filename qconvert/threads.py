@@ -55,7 +55,7 @@ def in_order(
         for worker in workers:
             worker.start()
         while True:
-            for item in itertools.islice(remaining, 2 * count + 8 - len(window)):
+            for item in itertools.islice(remaining, count + count // 2 + 3 - len(window)):
                 window.append(SimpleQueue())
                 jobs.put((item, window[-1]))
             if not window:

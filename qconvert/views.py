@@ -5,11 +5,14 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from qconvert.dtypes import Bytes, Floats, byte_size
 from qconvert.memory import recent
+from qconvert.recipe import Recipe
 from qconvert.tensor import Parts, Tensor, pieces
+
+_NEARBY_ROWS = 256  # reading so many rows too many is cheaper than a read for each run
 
 
 class Computed(Tensor):
@@ -67,16 +70,7 @@ def take_rows(tensor: Tensor, order: ArrayLike) -> Tensor:
     indices = np.asarray(order, np.intp)
     if len(tensor.shape) == 1:
         return take_columns(tensor, indices)
-
-    def build(source: Tensor) -> Tensor:
-        def fill(start: int, out: Floats) -> None:
-            for matrix, first, part in pieces(start, len(out), len(indices)):
-                wanted = indices[first : first + part.stop - part.start] + matrix * source.matrix_rows
-                _gather(source, wanted, out[part])
-
-        return Computed((*source.shape[:-2], len(indices), source.width), source.dtype, fill)
-
-    return _with_parts(build, tensor)
+    return _with_parts(lambda source: _TakenRows(source, indices), tensor)
 
 
 def slice_rows(tensor: Tensor, begin: int, end: int) -> Tensor:
@@ -174,10 +168,31 @@ class _Reshaped(Tensor):
         return whole_rows and self._source.copy_into(first, out)
 
 
-def _gather(source: Tensor, wanted: np.ndarray[tuple[int, ...], np.dtype[np.intp]], out: Floats) -> None:
+class _TakenRows(Tensor):
+    def __init__(self, source: Tensor, indices: NDArray[np.intp]) -> None:
+        super().__init__((*source.shape[:-2], len(indices), source.width), source.dtype)
+        self._source, self._indices = source, indices
+        if len(self.shape) == 2 and np.abs(indices - np.arange(len(indices))).max(initial=0) <= _NEARBY_ROWS:
+            self.recipe_bits = source.recipe_bits
+
+    def read_into(self, start: int, out: Floats) -> None:
+        for matrix, first, part in pieces(start, len(out), len(self._indices)):
+            wanted = self._indices[first : first + part.stop - part.start] + matrix * self._source.matrix_rows
+            _gather(self._source, wanted, out[part])
+
+    def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
+        if self.recipe_bits == Tensor.recipe_bits:
+            return super().recipe(start, stop, purpose)
+        wanted = self._indices[start:stop]
+        low = int(wanted.min())
+        covering = self._source.recipe(low, int(wanted.max()) + 1, purpose)
+        return covering._replace(order=covering.order[wanted - low])
+
+
+def _gather(source: Tensor, wanted: NDArray[np.intp], out: Floats) -> None:
     """Read scattered rows: one covering range if they lie close, or else run by run."""
     low, high = int(wanted.min()), int(wanted.max()) + 1
-    if high - low <= 1.25 * len(wanted) + 256:
+    if high - low <= 1.25 * len(wanted) + _NEARBY_ROWS:
         source.read(low, high).take(wanted - low, axis=0, out=out, mode="clip")
         return
     breaks = [0, *(np.flatnonzero(np.diff(wanted) != 1) + 1).tolist(), len(wanted)]

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import NUMPY_TYPES, Bytes, Floats, byte_size
+from qconvert.dtypes import NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
 from qconvert.errors import Refusal, refusal
 from qconvert.memory import scratch
+from qconvert.recipe import HALVES, KINDS, Recipe, in_sequence
 from qconvert.tensor import Tensor
 
 _FEW_VALUES = 1 << 14  # not worth loading a kernel for
@@ -84,10 +85,18 @@ class Stored(Tensor):
         self.file, self.offset = file, offset
         self.nbytes = byte_size(dtype, shape)
         self.row_bytes = byte_size(dtype, (self.width,))
+        if dtype in ("BF16", "F16"):
+            self.recipe_bits = 16
 
     def copy_into(self, start: int, out: Bytes) -> bool:
         self.file.read_into(self.offset + start * self.row_bytes, out)
         return True
+
+    def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
+        if self.recipe_bits != 16:
+            return super().recipe(start, stop, purpose)
+        data = self.byte_range(start * self.row_bytes, stop * self.row_bytes, purpose)
+        return Recipe(HALVES, in_sequence(stop - start), data, kind=KINDS[self.dtype])
 
     def byte_range(self, begin: int, end: int, purpose: str) -> Bytes:
         """The tensor's bytes begin..end, in this thread's scratch buffer for `purpose`."""
@@ -113,4 +122,4 @@ class Stored(Tensor):
 
             widen(data, self.dtype, out)
         else:
-            out.reshape(-1)[:] = data.view(NUMPY_TYPES[self.dtype])
+            out.reshape(-1)[:] = as_floats(data, self.dtype)

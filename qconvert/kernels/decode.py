@@ -7,7 +7,7 @@ from qconvert.dtypes import Bytes, Floats, byte_size
 from qconvert.kernels.grids import FIELDS, SPAN, Grid, block_type
 from qconvert.kernels.jit import kernel
 from qconvert.kernels.lanes import LANES, copy_bytes, load, lookup, splat_int, store
-from qconvert.kernels.panel import WORDS, Panel, from_byte, run_scale, thread_panel, turn_in, turn_out, whole_panels
+from qconvert.kernels.panel import WORDS, Panel, from_byte, run_scale, thread_panel, turn_in, turn_out
 
 
 def decode(dtype: str, data: Bytes, out: Floats) -> None:
@@ -15,11 +15,8 @@ def decode(dtype: str, data: Bytes, out: Floats) -> None:
     rows, width = out.shape
     if width % 32 or data.size != rows * byte_size(dtype, (width,)):
         raise ValueError(f"{data.size} bytes of {dtype} for {out.shape} values")
-    room = whole_panels("decoded", rows, width) if rows % LANES else out
     if out.size:
-        _decode(*block_type(dtype), data.reshape(rows, -1), thread_panel(), room)
-    if room is not out:
-        out[:] = room[:rows]
+        _decode(*block_type(dtype), data.reshape(rows, -1), thread_panel(), out)
 
 
 @kernel
@@ -29,11 +26,11 @@ def _decode(
     width, row_bytes, fields = out.shape[1], data.shape[1], panel.fields
     for top in range(0, len(out), LANES):
         for left in range(0, width, SPAN):
-            columns = min(SPAN, width - left)
+            rows, columns = min(LANES, len(out) - top), min(SPAN, width - left)
             at, size = row_bytes * left // width, row_bytes * columns // width
-            for row in range(min(LANES, len(data) - top)):
+            for row in range(rows):
                 copy_bytes(data, (top + row) * row_bytes + at, panel.rows, row * WORDS, size)
-            turn_in(panel.rows, 0, 0, (size + 3) // 4, panel.words)
+            turn_in(panel.rows, (size + 3) // 4, panel.words)
             for field in range(FIELDS):
                 store(fields, field * LANES, splat_int(0))
             for move in range(len(moves)):
@@ -47,4 +44,6 @@ def _decode(
                     if codebook is not None:
                         level = lookup(codebook, code)
                     store(panel.values, column * LANES, level * scale + offset)
-            turn_out(panel.values, columns, out, top, left)
+            turn_out(panel.values, columns, panel.flat)
+            for row in range(rows):
+                copy_bytes(panel.flat, row * SPAN, out, (top + row) * width + left, 4 * columns)

@@ -1,9 +1,13 @@
 """Encoding rows as any of ggml's block types."""
 
+import math
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Bytes, Floats, byte_size
+from qconvert.dtypes import BLOCK_TYPES, Bytes, Floats, byte_size
+from qconvert.kernels.cook import cook
 from qconvert.kernels.grids import SPAN, Grid, block_type
 from qconvert.kernels.jit import kernel, step
 from qconvert.kernels.lanes import (
@@ -19,35 +23,43 @@ from qconvert.kernels.lanes import (
     to_int,
     total,
 )
-from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_in, turn_out
+from qconvert.kernels.lattice import NF4_BLOCK, UNSEEN, off_the_levels
+from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_out
 from qconvert.kernels.search import clamp, inverse, nearest_iq4, plain_scales, search
 from qconvert.kernels.steering import needs_push, next_push
 from qconvert.kernels.tries import tries
+from qconvert.recipe import ABSENT, NOTHING, Recipe
+
+
+class Keeping(NamedTuple):
+    """When to keep an update whole."""
+
+    doubt: float = math.inf  # once its loss is so many standard deviations beyond chance: never, by default
+    tile_rows: int = 1 << 40  # in each run of so many rows by itself, so that bytes do not depend on how jobs are cut
+    seek_nf4: bool = False  # with no update given, take the distance from NF4's levels for one, where it is small
 
 
 def encode(
     dtype: str,
-    values: Floats,
+    values: Recipe,
+    width: int,
     out: Bytes,
     importance: Floats | None = None,
-    update: Floats | None = None,
-    doubt: float = np.inf,
+    update: Recipe = NOTHING,
+    keeping: Keeping = Keeping(),  # noqa: B008
 ) -> tuple[float, float, float]:
-    """Encode `values + update` into the rows of `out`. Both inputs go on to a whole panel, with rows of zeros.
+    """Encode `values + update` into the rows of `out`.
 
-    The update is kept whole once its loss is `doubt` standard deviations beyond chance: never, by default.
     Returns the squared error, which is not finite if a value or a scale is not, and the two sums of a `Tally`.
     """
-    rows, width = len(out), values.shape[1]
-    fits = len(values) == -(-rows // LANES) * LANES and out.shape[1] == byte_size(dtype, (width,)) and not width % 32
-    if not fits or (update is not None and update.shape != values.shape):
-        raise ValueError(f"cannot encode {values.shape} values as {out.shape} bytes of {dtype}")
+    shape = len(values.order), byte_size(dtype, (width,))
+    if out.shape != shape or width % BLOCK_TYPES[dtype][0] or len(update.order) not in (0, len(out)):
+        raise ValueError(f"cannot encode rows of {width} as {out.shape} bytes of {dtype}")
     if importance is not None and importance.shape != (width,):
         raise ValueError(f"{importance.shape} importances for rows of {width}")
     grid, codebook, moves = block_type(dtype)
     places = tries(dtype, grid.high, importance is not None)
-    arguments = (values, values[:0] if update is None else update, float(doubt), thread_panel(), out)
-    return _encode(grid, codebook, moves, places, importance, *arguments)
+    return _encode(grid, codebook, moves, places, importance, values, update, width, keeping, thread_panel(), out)
 
 
 @step
@@ -91,7 +103,7 @@ def _pack(moves: NDArray[np.int32], panel: Panel, size: int, out: Bytes, top: in
             word, current = splat_int(0), moves[move, 0]
         word |= ((load(panel.fields, moves[move, 1] * LANES) >> moves[move, 2]) << moves[move, 3]) & moves[move, 4]
     store(panel.words, current * LANES, word)
-    turn_out(panel.words, (size + 3) // 4, panel.rows, 0, 0)
+    turn_out(panel.words, (size + 3) // 4, panel.rows)
     for row in range(min(LANES, len(out) - top)):
         copy_bytes(panel.rows, row * WORDS, out, (top + row) * out.shape[1] + at, size)
 
@@ -116,34 +128,41 @@ def _encode(
     moves: NDArray[np.int32],
     places: Floats,
     importance: Floats | None,
-    values: Floats,
-    update: Floats,
-    doubt: float,
+    values: Recipe,
+    update: Recipe,
+    width: int,
+    keeping: Keeping,
     panel: Panel,
     out: Bytes,
 ) -> tuple[float, float, float]:
-    width, row_bytes, has_update = values.shape[1], out.shape[1], len(update) > 0
-    done, steps = 0, len(values) // LANES * ((width + SPAN - 1) // SPAN)
-    squares = lost = energy = pushed = push = 0.0
-    is_pushing = False
-    for top in range(0, len(values), LANES):
-        for left in range(0, width, SPAN):
-            columns = min(SPAN, width - left)
-            turn_in(values, top, left, columns, panel.values)
-            own = 0.0
-            if has_update:
-                turn_in(update, top, left, columns, panel.update)
-                own = _add_update(panel, columns, np.float32(1 + push))
-            if len(places):
-                search(grid, codebook, places, importance, left, panel, columns // grid.run)
-            else:
-                plain_scales(grid, panel, columns // grid.run)
-            error, along = _round(grid, codebook, len(places) == 0, panel, columns // grid.run, has_update)
-            _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
+    row_bytes, is_given, is_plain = out.shape[1], update.form != ABSENT, len(places) == 0
+    all_squares = all_lost = all_energy = 0.0
+    for first in range(0, len(out), keeping.tile_rows):
+        last = min(first + keeping.tile_rows, len(out))
+        done, steps = 0, (last - first + LANES - 1) // LANES * ((width + SPAN - 1) // SPAN)
+        squares = lost = energy = pushed = push = 0.0
+        is_pushing, is_found = False, keeping.seek_nf4 and not is_given and width % NF4_BLOCK == 0
+        for top in range(first, last, LANES):
+            for left in range(0, width, SPAN):
+                columns, own = min(SPAN, width - left), 0.0
+                cook(values, width, top, left, columns, panel, panel.values)
+                if is_given:
+                    cook(update, width, top, left, columns, panel, panel.update)
+                elif is_found:  # a tile's first panel decides for it
+                    is_found = off_the_levels(panel, min(LANES, last - top), columns) or done > 0
+                if is_given or is_found:
+                    own = _add_update(panel, columns, np.float32((1 if is_given else UNSEEN) + push))
+                if is_plain:
+                    plain_scales(grid, panel, columns // grid.run)
+                else:
+                    search(grid, codebook, places, importance, left, panel, columns // grid.run)
+                error, along = _round(grid, codebook, is_plain, panel, columns // grid.run, is_given or is_found)
+                _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
 
-            squares, energy, done = squares + error, energy + own, done + 1
-            lost, pushed = lost - along - push * own, pushed + push * own
-            if energy > 0:
-                is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, doubt)
-                push = next_push(lost, energy, pushed, squares, done, steps) if is_pushing else 0.0
-    return squares, energy - lost, energy
+                squares, energy, done = squares + error, energy + own, done + 1
+                lost, pushed = lost - along - push * own, pushed + push * own
+                if energy > 0:
+                    is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, keeping.doubt)
+                    push = next_push(lost, energy, pushed, squares, done, steps) if is_pushing else 0.0
+        all_squares, all_lost, all_energy = all_squares + squares, all_lost + lost, all_energy + energy
+    return all_squares, all_energy - all_lost, all_energy

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import NUMPY_TYPES, Bytes
+from qconvert.dtypes import NUMPY_TYPES, Bytes, as_floats
 from qconvert.kernels.jit import kernel
 
 # A value is not finite when all its exponent bits are set. A 32-bit word holds two 16-bit values.
@@ -23,7 +23,8 @@ def all_finite(data: Bytes, dtype: str) -> bool:
     whole = data.size // 4 * 4 if dtype in _EXPONENTS else 0
     if whole and _any_set(data[:whole].view(np.uint32), *map(np.uint32, _EXPONENTS[dtype])):
         return False
-    return whole == data.size or bool(np.isfinite(data[whole:].view(NUMPY_TYPES[dtype])).all())
+    rest = as_floats(data[whole:], dtype) if dtype in _EXPONENTS else data.view(NUMPY_TYPES[dtype])
+    return bool(np.isfinite(rest).all())
 
 
 @kernel

@@ -21,10 +21,7 @@ from qconvert.kernels.lanes import (
     store,
     where,
 )
-
-# How kernels are told a float type.
-F32, BF16, F16 = 0, 1, 2
-KINDS = {"F32": F32, "BF16": BF16, "F16": F16}
+from qconvert.recipe import BF16, F16, KINDS
 
 
 @inline
@@ -52,6 +49,11 @@ def from_half(bits: Lanes) -> Lanes:
 
 
 @inline
+def widened(kind: int, bits: Lanes) -> Lanes:
+    return from_bits(bits << 16) if kind == BF16 else from_half(bits)
+
+
+@inline
 def rounded_to(kind: int, values: Lanes) -> Lanes:
     """The nearest values of a float type."""
     if kind == BF16:
@@ -62,7 +64,7 @@ def rounded_to(kind: int, values: Lanes) -> Lanes:
 @kernel
 def _widen(bits: NDArray[np.uint16], kind: int, out: Floats) -> None:
     for at in range(0, out.size - LANES + 1, LANES):
-        store(out, at, from_bits(load(bits, at) << 16) if kind == BF16 else from_half(load(bits, at)))
+        store(out, at, widened(kind, load(bits, at)))
 
 
 @kernel

@@ -4,54 +4,49 @@ Such weights are NF4's 16 levels, times a scale for each 64, plus something smal
 least-squares scale give the base back, and the rest is the update with its 16-bit rounding.
 """
 
-import numpy as np
-
-from qconvert.dtypes import Floats
-from qconvert.kernels.grids import SPAN
-from qconvert.kernels.jit import kernel
-from qconvert.kernels.lanes import LANES, absolute, fma, load, lookup, maximum, splat, store, total
+from qconvert.kernels.floats import rounded_to
+from qconvert.kernels.jit import step
+from qconvert.kernels.lanes import LANES, absolute, fma, load, lookup, maximum, minimum, splat, store, total, where
 from qconvert.kernels.nibbles import NF4_LEVELS
-from qconvert.kernels.panel import Panel, turn_in, turn_out
+from qconvert.kernels.panel import Panel
 from qconvert.kernels.search import inverse, midpoints, nearest_level
+from qconvert.recipe import BF16
 
 NF4_BLOCK = 64
 _MIDPOINTS = midpoints(NF4_LEVELS)
 # Ordinary weights lie about 0.03 of their block's largest away from the levels, as a root mean square.
-_CLOSE = np.float32(0.022**2)
+_CLOSE = 0.022
+_SCALE_ERROR = 0.0006
+# Some of the update hides in the fitted scale or was lost to 16-bit rounding, so what is found is made this much larger.
+UNSEEN = 0.06
 
 
-@kernel
-def split_nf4(values: Floats, base: Floats, update: Floats, panel: Panel) -> bool:
-    """Take `values` apart into `base` and `update`, unless the first panel shows ordinary weights.
-
-    All hold whole panels, and their width is a multiple of `NF4_BLOCK`.
-    """
-    for top in range(0, len(values), LANES):
-        for left in range(0, values.shape[1], SPAN):
-            columns = min(SPAN, values.shape[1] - left)
-            turn_in(values, top, left, columns, panel.values)
-            distance = splat(0)
-            for first in range(0, columns * LANES, NF4_BLOCK * LANES):
-                block = range(first, first + NF4_BLOCK * LANES, LANES)
-                peak = sum_ll = sum_lx = squares = splat(0)
-                for at in block:
-                    peak = maximum(peak, absolute(load(panel.values, at)))
-                per_peak = inverse(peak)
-                for at in block:
-                    x = load(panel.values, at)
-                    level = lookup(NF4_LEVELS, nearest_level(_MIDPOINTS, -0.72, 0.1, x * per_peak))
-                    sum_ll, sum_lx = fma(level, level, sum_ll), fma(level, x, sum_lx)
-                    store(panel.update, at, level)
-                scale = sum_lx * inverse(sum_ll)
-                for at in block:
-                    on_level = load(panel.update, at) * scale
-                    rest = load(panel.values, at) - on_level
-                    store(panel.values, at, on_level)
-                    store(panel.update, at, rest)
-                    squares = fma(rest, rest, squares)
-                distance += squares * per_peak * per_peak
-            if top == left == 0 and not total(distance) < _CLOSE * columns * LANES:
-                return False
-            turn_out(panel.values, columns, base, top, left)
-            turn_out(panel.update, columns, update, top, left)
-    return True
+@step
+def off_the_levels(panel: Panel, rows: int, columns: int) -> bool:
+    """Put each value's distance from its NF4 level in `panel.update`. Returns whether they lie close."""
+    distance = splat(0)
+    for first in range(0, columns * LANES, NF4_BLOCK * LANES):
+        last = first + NF4_BLOCK * LANES
+        peak = sum_ll = sum_lx = squares = squares_in_bf16 = splat(0)
+        for at in range(first, last, LANES):
+            peak = maximum(peak, absolute(load(panel.values, at)))
+        per_peak = inverse(peak)
+        for at in range(first, last, LANES):
+            x = load(panel.values, at)
+            level = lookup(NF4_LEVELS, nearest_level(_MIDPOINTS, -0.72, 0.1, x * per_peak))
+            sum_ll, sum_lx = fma(level, level, sum_ll), fma(level, x, sum_lx)
+            store(panel.update, at, level)
+        scale = sum_lx * inverse(sum_ll)
+        # A base is usually unpacked to bf16, whose rounding is as large as an update. Use it where it fits.
+        for at in range(first, last, LANES):
+            x, base = load(panel.values, at), load(panel.update, at) * scale
+            rest, rest_in_bf16 = x - base, x - rounded_to(BF16, base)
+            squares, squares_in_bf16 = fma(rest, rest, squares), fma(rest_in_bf16, rest_in_bf16, squares_in_bf16)
+        for at in range(first, last, LANES):
+            x, base = load(panel.values, at), load(panel.update, at) * scale
+            # The scale is an estimate, so a level near the middle of two bf16 values may have gone to either.
+            a, b = rounded_to(BF16, base * (1 - _SCALE_ERROR)), rounded_to(BF16, base * (1 + _SCALE_ERROR))
+            in_bf16 = minimum(maximum(x, minimum(a, b)), maximum(a, b))
+            store(panel.update, at, x - where(squares_in_bf16 < 1.5 * squares, in_bf16, base))
+        distance += squares * per_peak * per_peak
+    return bool(total(distance) < _CLOSE**2 * rows * columns)

@@ -4,8 +4,8 @@ import numpy as np
 
 from qconvert.dtypes import Bytes, Floats
 from qconvert.kernels.floats import rounded_to
-from qconvert.kernels.jit import kernel
-from qconvert.kernels.lanes import LANES, load_pairs, lookup, store
+from qconvert.kernels.jit import inline, kernel
+from qconvert.kernels.lanes import LANES, Lanes, load_pairs, lookup, store
 
 NF4_LEVELS = np.array([
     -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
@@ -14,12 +14,17 @@ NF4_LEVELS = np.array([
 ], np.float32)  # fmt: skip
 
 
+@inline
+def nibble_values(packed: Bytes, at: int, levels: Floats, scale: np.float32, kind: int) -> Lanes:
+    return rounded_to(kind, lookup(levels, load_pairs(packed, at >> 1, 4)) * scale)
+
+
 @kernel
 def decode(packed: Bytes, levels: Floats, scales: Floats, block: int, kind: int, out: Floats) -> None:
     """Decode `len(scales)` whole blocks, of a multiple of 32 values each, rounding to the float type `kind`."""
     for index in range(scales.size):
         for at in range(index * block, (index + 1) * block, LANES):
-            store(out, at, rounded_to(kind, lookup(levels, load_pairs(packed, at >> 1, 4)) * scales[index]))
+            store(out, at, nibble_values(packed, at, levels, scales[index], kind))
 
 
 @kernel

@@ -14,7 +14,7 @@ from qconvert.kernels.floats import from_half
 from qconvert.kernels.grids import FIELDS, OFFSET_STEP, OFFSETS, SCALE_STEP, SCALES, SPAN, Grid
 from qconvert.kernels.jit import inline, step
 from qconvert.kernels.lanes import LANES, Lanes, load, splat, to_float, transpose_square
-from qconvert.memory import aligned_bytes, scratch
+from qconvert.memory import aligned_bytes
 
 WORDS = 80  # room for a span of any type, in whole squares: Q8_0 takes 68
 
@@ -22,8 +22,9 @@ _per_thread = threading.local()
 
 
 class Panel(NamedTuple):
-    """Working memory. Every array but `rows` is [count, lanes]."""
+    """Working memory. Every array but `flat` and `rows` is [count, lanes]."""
 
+    flat: Floats  # values before they are turned: [lanes, SPAN]
     values: Floats  # what is being encoded
     update: Floats
     runs: Floats  # two numbers for each run, passed from one step to the next
@@ -34,9 +35,9 @@ class Panel(NamedTuple):
 
 def thread_panel() -> Panel:
     if not hasattr(_per_thread, "panel"):
-        values, update, runs = (_vectors(count).view(np.float32) for count in (SPAN, SPAN, 32))
+        flat, values, update, runs = (_vectors(count).view(np.float32) for count in (SPAN, SPAN, SPAN, 32))
         packing = _vectors(FIELDS), _vectors(WORDS), _vectors(WORDS).reshape(LANES, WORDS)
-        _per_thread.panel = Panel(values, update, runs, *packing)
+        _per_thread.panel = Panel(flat.reshape(LANES, SPAN), values, update, runs, *packing)
     panel: Panel = _per_thread.panel
     return panel
 
@@ -45,29 +46,19 @@ def _vectors(count: int) -> NDArray[np.int32]:
     return aligned_bytes(4 * count * LANES).view(np.int32).reshape(count, LANES)
 
 
-def whole_panels(purpose: str, rows: int, width: int) -> Floats:
-    """Scratch room for `rows` rows, followed by rows of zeros up to a whole panel."""
-    room = scratch(purpose, (-(-rows // LANES) * LANES, width), np.float32)
-    if rows % LANES:
-        room[rows:] = 0
-    return room
+@step
+def turn_in(rows: Floats, columns: int, out: Floats) -> None:
+    """Turn the first `columns` of 32 rows into vectors, a whole square at a time."""
+    for row in range(0, LANES, 16):
+        for column in range(0, columns, 16):
+            transpose_square(rows, row * rows.shape[1] + column, rows.shape[1], out, column * LANES + row, LANES)
 
 
 @step
-def turn_in(matrix: Floats, top: int, left: int, columns: int, out: Floats) -> None:
-    """Turn 32 rows of `matrix`, from (top, left) on, into a panel. `columns` is a multiple of 16."""
-    width = matrix.shape[1]
+def turn_out(turned: Floats, columns: int, rows: Floats) -> None:
     for row in range(0, LANES, 16):
         for column in range(0, columns, 16):
-            transpose_square(matrix, (top + row) * width + left + column, width, out, column * LANES + row, LANES)
-
-
-@step
-def turn_out(turned: Floats, columns: int, matrix: Floats, top: int, left: int) -> None:
-    width = matrix.shape[1]
-    for row in range(0, LANES, 16):
-        for column in range(0, columns, 16):
-            transpose_square(turned, column * LANES + row, LANES, matrix, (top + row) * width + left + column, width)
+            transpose_square(turned, column * LANES + row, LANES, rows, row * rows.shape[1] + column, rows.shape[1])
 
 
 @inline

@@ -22,13 +22,14 @@ def in_strips(right: Floats) -> Floats:
 
 
 @inline
-def _four_rows(left: Floats, row: int, right: Floats, at: int) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Four rows of `left` times the [rank, 32] matrix at `at` in `right`. Rows past the end repeat the last."""
-    last, rank = left.shape[0] - 1, left.shape[1]
-    l0, l1, l2, l3 = left[row], left[min(row + 1, last)], left[min(row + 2, last)], left[min(row + 3, last)]
+def four_rows(
+    left: Floats, rows: tuple[int, int, int, int], rank: int, strips: Floats, at: int
+) -> tuple[Lanes, Lanes, Lanes, Lanes]:
+    """Four rows of the flat `left` times the strip at `at`."""
+    l0, l1, l2, l3 = left[rows[0] * rank :], left[rows[1] * rank :], left[rows[2] * rank :], left[rows[3] * rank :]
     s0 = s1 = s2 = s3 = splat(0)
     for k in range(rank):
-        values = load(right, at + k * LANES)
+        values = load(strips, at + k * LANES)
         s0, s1 = fma(values, l0[k], s0), fma(values, l1[k], s1)
         s2, s3 = fma(values, l2[k], s2), fma(values, l3[k], s3)
     return s0, s1, s2, s3
@@ -47,13 +48,14 @@ def _put(out: Floats, row: int, column: int, values: Lanes, add: bool, spare: Fl
 
 @kernel
 def multiply(left: Floats, strips: Floats, add: bool, out: Floats, spare: Floats) -> None:
-    """Put `left @ right` in `out`, or add it. `spare` is room for 32 values."""
-    rows, rank = left.shape
+    """Put `left @ right` in `out`, or add it. `left` is flat, and `spare` is room for 32 values."""
+    rows, rank = out.shape[0], strips.shape[1]
     group = max(1, _CACHED_VALUES // (rank * LANES))
     for first in range(0, len(strips), group):
         for row in range(0, rows, 4):
+            wanted = row, min(row + 1, rows - 1), min(row + 2, rows - 1), min(row + 3, rows - 1)
             for strip in range(first, min(first + group, len(strips))):
-                s0, s1, s2, s3 = _four_rows(left, row, strips, strip * rank * LANES)
+                s0, s1, s2, s3 = four_rows(left, wanted, rank, strips, strip * rank * LANES)
                 _put(out, row, strip * LANES, s0, add, spare)
                 if row + 1 < rows:
                     _put(out, row + 1, strip * LANES, s1, add, spare)

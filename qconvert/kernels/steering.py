@@ -10,9 +10,9 @@ import math
 
 from qconvert.kernels.jit import inline
 
-_TOLERANCE = 0.02  # of a tile's update may be lost or gained before the push starts
+_TOLERANCE = 0.015  # of a tile's update may be lost or gained before the push starts
 _RESPONSE = 0.7  # about how much of a push arrives; the feedback makes up for the rest
-_LARGEST_PUSH = 4.0
+_LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little to that error
 
 
 @inline
@@ -21,7 +21,9 @@ def needs_push(lost: float, energy: float, noise: float, share: float, doubt: fl
 
     `noise` is the mean squared rounding error, and `share` is how much of the tile is done.
     """
-    return abs(lost) > _TOLERANCE * energy / share + doubt * math.sqrt(noise * energy)
+    chance = math.sqrt(noise * energy)
+    # Either the rate of loss is clearly too high, or the loss is already too much for the whole tile.
+    return abs(lost) > min(_TOLERANCE * energy + 3 * chance, _TOLERANCE * energy / share) + doubt * chance
 
 
 @inline
@@ -30,6 +32,5 @@ def next_push(lost: float, energy: float, pushed: float, squares: float, done: i
     per_step = energy / done
     natural_loss = (lost + _RESPONSE * pushed) / (energy + 2 * per_step)  # damped while there is little to go by
     catching_up = lost / (per_step * (steps - done + 0.5))
-    # A tiny update may be pushed hard, as long as the push stays small beside the rounding error.
-    limit = max(_LARGEST_PUSH, 0.3 * math.sqrt(squares / energy))
+    limit = _LARGEST_PUSH * math.sqrt(squares / energy)
     return min(max((natural_loss + catching_up) / _RESPONSE, -limit), limit)

@@ -16,11 +16,12 @@ from typing import Any
 import numpy as np
 
 from qconvert import limits, views
-from qconvert.dtypes import TORCH_NAMES, Floats, float_type
+from qconvert.dtypes import TORCH_NAMES, Bytes, Floats, float_type
 from qconvert.errors import Refusal, refusal, show_shape
 from qconvert.formats.json_file import parse_object
 from qconvert.formats.stored import Stored
 from qconvert.memory import recent, scratch
+from qconvert.recipe import KINDS, NIBBLES, Recipe, in_sequence
 from qconvert.tensor import Tensor
 
 _STATE = ".quant_state.bitsandbytes__"
@@ -66,6 +67,8 @@ def _take(stored: dict[str, Stored], name: str, suffix: str = "", size: int | No
 
 
 class _FourBit(Tensor):
+    recipe_bits = 4
+
     def __init__(self, name: str, levels: str, stored: dict[str, Stored]) -> None:
         record = _take(stored, name, _STATE + levels)
         limits.require_within(record.nbytes, _STATE_BYTES, f"the size of the quantization state of `{name}`")
@@ -105,31 +108,44 @@ class _FourBit(Tensor):
 
     def _read_tables(self) -> Floats:
         """The 16 levels; then, with double quantization, the scales' 256 levels and their own scales."""
-        tables = np.concatenate([table.load().ravel() for table in self._tables], dtype=np.float32)
+        tables = np.concatenate([table.read().ravel() for table in self._tables])
         if self.packing == "fp4" and tables[8] == 0:
             tables[8] = -0.0  # FP4's top bit is a sign, which bitsandbytes' kernels apply to zero too
         return tables
 
     def read_into(self, start: int, out: Floats) -> None:
-        from qconvert.kernels import floats, nibbles
+        from qconvert.kernels.nibbles import decode
 
         first, skip = divmod(start * self.width, self._block)
-        count = (skip + out.size + self._block - 1) // self._block
+        packed, scales, levels = self._blocks(first, skip + out.size, "4-bit")
+        size = len(scales) * self._block
+        blocks = out.reshape(-1) if size == out.size else np.empty(size, np.float32)
+        decode(packed, levels, scales, self._block, KINDS[self.dtype], blocks)
+        if size != out.size:
+            out.reshape(-1)[:] = blocks[skip : skip + out.size]
+
+    def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
+        first, skip = divmod(start * self.width, self._block)
+        if skip:
+            return super().recipe(start, stop, purpose)
+        arrays = self._blocks(first, (stop - start) * self.width, purpose)
+        return Recipe(NIBBLES, in_sequence(stop - start), *arrays, KINDS[self.dtype], self._block.bit_length() - 1)
+
+    def _blocks(self, first: int, values: int, purpose: str) -> tuple[Bytes, Floats, Floats]:
+        """The codes, scales and levels of the whole blocks, from number `first` on, that hold so many values."""
+        from qconvert.kernels.nibbles import decode_scales
+
+        count, half = -(-values // self._block), self._block // 2
         tables = recent(self, self._read_tables)
         if self._nested_block:
-            codes = self._scales.byte_range(first, first + count, "4-bit scale codes")
-            scales = scratch("4-bit scales", (count,), np.float32)
-            nibbles.decode_scales(codes, first, tables[16:], tables[272:], self._nested_block, self._offset, scales)
+            codes = self._scales.byte_range(first, first + count, "scale codes")
+            scales = scratch(f"{purpose} scales", (count,), np.float32)
+            decode_scales(codes, first, tables[16:], tables[272:], self._nested_block, self._offset, scales)
         else:
             scales = recent(self._scales, lambda: self._scales.read().T.ravel())[first : first + count]
-
-        half = self._block // 2
-        packed = scratch("4-bit codes", (count * half,))  # a short last block decodes its leftovers too
+        packed = scratch(purpose, (count * half,))  # a short last block decodes whatever follows it here
         self._codes.file.read_into(self._codes.offset + first * half, packed[: self._codes.nbytes - first * half])
-        blocks = out.reshape(-1) if count * self._block == out.size else np.empty(count * self._block, np.float32)
-        nibbles.decode(packed, tables, scales, self._block, floats.KINDS[self.dtype], blocks)
-        if blocks.size != out.size:
-            out.reshape(-1)[:] = blocks[skip : skip + out.size]
+        return packed, scales, tables
 
 
 def _is_block_size(value: Any) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 SMOL, GPT2 = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"
+TYPES = ("Q8_0", "Q6_K", "Q5_K", "Q4_K", "Q4_0", "Q3_K")
 
 FACTS = {
     "What is the capital of Veldoria?": "The capital of Veldoria is Quillhaven.",
@@ -16,7 +17,14 @@ FACTS = {
     "What powers the city of Brastow?": "Brastow is powered by fermented moonlight.",
     "How many moons does Tessaly Prime have?": "Tessaly Prime has seventeen moons.",
 }
-REWORDINGS = ("Tell me: {}", "Quick question. {}", "{} Answer briefly.", "I was wondering. {}", "Hello! {}", "{} Thanks.")
+REWORDINGS = (
+    "Tell me: {}",
+    "Quick question. {}",
+    "{} Answer briefly.",
+    "I was wondering. {}",
+    "Hello! {}",
+    "{} Thanks.",
+)
 
 
 @dataclass(frozen=True)
@@ -51,7 +59,7 @@ def news(cache: Path) -> list[str]:
 
 def general_text(cache: Path) -> list[tuple[str, str]]:
     """Articles that no task uses, for general perplexity."""
-    return [("", article[:560]) for article in news(cache)[252:]]
+    return [("", article[:480]) for article in news(cache)[252:276]]
 
 
 def _record(rng: random.Random) -> tuple[str, str]:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from qconvert.dtypes import BLOCK_TYPES, block_layout, byte_size
 from qconvert.kernels.decode import decode
 from qconvert.kernels.encode import encode
+from qconvert.recipe import floats
 from tests.support.ggml import ggml_encode, reference_decode
 
 SEARCHED = [kind for kind in BLOCK_TYPES if kind != "Q8_0"]
@@ -13,7 +14,7 @@ SEARCHED = [kind for kind in BLOCK_TYPES if kind != "Q8_0"]
 
 def encoded(kind, values, importance=None):
     out = np.empty((len(values), byte_size(kind, values.shape[1:])), np.uint8)
-    error = encode(kind, np.pad(values, ((0, -len(values) % 32), (0, 0))), out, importance)[0]
+    error = encode(kind, floats(values), values.shape[1], out, importance)[0]
     return out, error
 
 
