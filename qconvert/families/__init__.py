@@ -132,7 +132,15 @@ def _look_up(config: Mapping[str, Any]) -> Family:
     if class_name.endswith(("Classification", "QuestionAnswering")):
         message = f"`{class_name}` does not generate text, and qconvert writes GGUFs only of models that do"
         raise refusal("unsupported-family", message, OTHER_ROUTE)
+    if config.get("auto_map") and class_name and not _is_standard_class(class_name, str(config["model_type"])):
+        message = f"`{class_name}` has code of its own, so it may not compute what {known[model_type].name} does"
+        raise refusal("unsupported-family", message, OTHER_ROUTE)
     return known[model_type]
+
+
+def _is_standard_class(class_name: str, model_type: str) -> bool:
+    stem = model_type.removesuffix("_text").replace("_", "")
+    return class_name.replace("_", "").lower() in (stem + ending.lower() for ending in _GENERATES)
 
 
 def _class_name(config: Mapping[str, Any]) -> str:

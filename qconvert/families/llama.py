@@ -16,7 +16,10 @@ def _build(config: Config, draft: Draft) -> None:
     body, attention = decoder.begin(config, draft)
     hidden, inner = attention.hidden, config.size("intermediate_size")
     draft.metadata.update({"vocab_size": config.size("vocab_size"), "rope.dimension_count": attention.head_size})
-    rope.write(rope.parameters(config), draft, attention.head_size, rope.PLAIN + rope.TABLES)
+    parameters = rope.parameters(config)
+    rope.write(parameters, draft, attention.head_size, rope.PLAIN + rope.TABLES)
+    if parameters.get("rope_type") == "longrope":  # or these architectures would not load its tables
+        draft.metadata["rope.scaling.type"] = "longrope"
     # Llama's class has the biases, and Mistral's have the window.
     is_mistral = "sliding_window" in config.defaults
     if is_mistral:

@@ -117,7 +117,6 @@ def _write_longrope(rope: Config, draft: Draft, size: int) -> None:
     original = rope.size("original_max_position_embeddings")
     factor = rope.optional_number("factor") or draft.metadata["context_length"] / original
     derived = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
-    draft.metadata["rope.scaling.type"] = "longrope"
     draft.metadata["rope.scaling.original_context_length"] = original
     draft.metadata["rope.scaling.attn_factor"] = rope.optional_number("attention_factor") or derived
     for length in ("long", "short"):

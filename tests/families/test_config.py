@@ -122,6 +122,7 @@ def test_context_ends_where_llama_cpp_would_ignore_the_window(kind, window):
         {"model_type": "llava", "text_config": {"model_type": "llama"}},
         {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
         {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]},
+        {"model_type": "llama", "architectures": ["LoopedLlamaForCausalLM"], "auto_map": {"AutoModel": "a.B"}},
     ],
 )
 def test_other_families_get_the_route_that_works(config):
@@ -129,6 +130,11 @@ def test_other_families_get_the_route_that_works(config):
     assert problem.check == "unsupported-family"
     assert "qconvert merge" in problem.hint
     assert "convert_hf_to_gguf.py" in problem.hint
+
+
+def test_a_copy_of_the_standard_code_is_no_obstacle():
+    config = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "auto_map": {"AutoModel": "a.B"}}
+    assert families.family_of(config).architecture == "phi3"
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0}

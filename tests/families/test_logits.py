@@ -9,13 +9,13 @@ from safetensors.numpy import load_file, save_file
 
 import qconvert
 from tests.support import tiny
-from tests.support.references import llama_logits, relative_error
+from tests.support.references import GOLDEN, llama_logits, relative_error
 
 LIMIT = 2e-3
-ORIGINAL = {"original_max_position_embeddings": 64}
-YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 64.0} | ORIGINAL
+ORIGINAL = {"original_max_position_embeddings": 32}  # shorter than the prompt
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 128.0} | ORIGINAL
 LINEAR = {"rope_type": "linear", "rope_theta": 2e4, "factor": 4.0}
-LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [3.0] * 32, "long_factor": [3.0] * 32}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 32, "long_factor": [3.0] * 32}
 SLIDING, FULL = "sliding_attention", "full_attention"
 
 
@@ -36,6 +36,7 @@ VARIANTS = {
     "qwen3-yarn-mscale": ("qwen3", {"rope_parameters": YARN | {"mscale": 0.7, "mscale_all_dim": 1.0}}),
     "qwen35-yarn": ("qwen35", rope_of("qwen35", **YARN)),
     "qwen35-equal-heads": ("qwen35", {"linear_num_value_heads": 2, "full_attention_interval": 2}),
+    "phi3-long": ("phi3", ORIGINAL),
     "phi3-plain": ("phi3", {"rope_parameters": {"rope_type": "default", "rope_theta": 2.5e5}}),
     "gemma2-scale": ("gemma2", {"query_pre_attn_scalar": 56, "rope_parameters": LINEAR}),
     "gemma3-scale": ("gemma3-text", {"query_pre_attn_scalar": 40, "final_logit_softcapping": 2.0}),
@@ -80,6 +81,14 @@ def test_q4_k_m_runs(kind, tmp_path):
     model = tiny.model(kind)
     _, logits = logits_of(model.nf4, model.adapter, tmp_path / "model.gguf", "q4_k_m")
     assert np.corrcoef(logits.ravel(), model.logits.ravel())[0, 1] > 0.6  # random weights magnify rounding
+
+
+def test_golden_model_agrees_with_its_reference(tmp_path):
+    folder = GOLDEN / "tiny"
+    ids, logits = logits_of(folder / "base", folder / "adapter", tmp_path / "model.gguf")
+    with np.load(folder / "reference.npz") as reference:
+        assert ids == reference["ids"].tolist()
+        assert relative_error(logits, reference["logits"]) < LIMIT
 
 
 def test_gemma3_adapter_from_before_transformers_4_52(tmp_path):
