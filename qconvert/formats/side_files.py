@@ -98,9 +98,9 @@ def _model_config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
     config: dict[str, Any] = without_private_values(checkpoint.config)
     config.pop("quantization", None)  # MLX's spelling
     _describe_weights(config, TORCH_NAMES[dtype], is_model=True)
-    for part in filter(None, (config, config.get("text_config"))):
+    for part in (config, config.get("text_config")):
         for key in _DRAFT_LAYER_COUNTS:
-            if part.get(key) and not _has_draft_layers(checkpoint):
+            if isinstance(part, dict) and part.get(key) and not _has_draft_layers(checkpoint):
                 part[key] = 0
     return config
 

@@ -73,7 +73,8 @@ def _read_head(path: Path) -> dict[str, Any]:
     file = open_input(path)
     start = file.read(0, min(file.size, _HEAD_BYTES))
     model = _MODEL_KEY.search(start)
-    if model and all(f'"{key}"'.encode() in start[: model.start()] for key in _HEAD_KEYS):
+    is_whole = file.read(max(0, file.size - 16), min(file.size, 16)).rstrip().endswith(b"}")
+    if model and is_whole and all(f'"{key}"'.encode() in start[: model.start()] for key in _HEAD_KEYS):
         return parse_object(start[: model.end()] + b"}}", f"`{path}`")
     return read_json(path)
 

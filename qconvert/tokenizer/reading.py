@@ -1,5 +1,6 @@
 """Reading a tokenizer from a base's folder and its adapters', with the precedence that transformers gives the files."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -15,6 +16,8 @@ from qconvert.tokenizer.encoders import added_token, malformed, read_encoder
 from qconvert.tokenizer.records import AddedToken, Encoder, Tokenizer
 
 GENERATION_CONFIG = "generation_config.json"
+
+_ROLE = re.compile(r"(?!hf_|(use_)?auth_)\w+_token")  # such as `pad_token`, but no access token
 
 # What tokenizer classes assume where their config is silent.
 _GPT2_DEFAULTS = dict.fromkeys(["bos_token", "eos_token", "unk_token"], "<|endoftext|>")
@@ -163,8 +166,7 @@ def _special_tokens(settings: Mapping[str, Any], config: Mapping[str, Any]) -> d
     extras = [settings.get(key) for key in ("extra_special_tokens", "model_specific_special_tokens")]
     named = {**defaults, **settings} | {k: v for extra in extras if isinstance(extra, dict) for k, v in extra.items()}
     texts = {key: value.get("content") if isinstance(value, dict) else value for key, value in named.items()}
-    is_role = lambda key: key.endswith("_token") and key not in ("hf_token", "use_auth_token")  # noqa: E731
-    return {key: text for key, text in texts.items() if is_role(key) and isinstance(text, str) and text}
+    return {key: text for key, text in texts.items() if _ROLE.fullmatch(key) and isinstance(text, str) and text}
 
 
 def _with_special_tokens(

@@ -18,10 +18,11 @@ from typing import Any
 
 import jinja2
 from jinja2 import nodes
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.runtime import Context, LoopContext
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
@@ -161,7 +162,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 _require_narrow_fields(left)
         return _spend(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *args: Any, **kwargs: Any) -> Any:
         # Jinja passes a loop's variables along under these names.
         scopes = {key: kwargs.pop(key) for key in ("_loop_vars", "_block_vars") if key in kwargs}
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`

@@ -131,3 +131,10 @@ def test_files_saved_by_an_editor(encoding, sort_keys, saved):
     edited = read_tokenizer(folder, {})
     assert (edited.added, edited.stops, edited.add_bos) == (clean.added, clean.stops, True)
     assert (edited.encoder.steps, edited.encoder.vocabulary()) == (clean.encoder.steps, vocabulary)
+
+
+def test_a_download_that_stopped_in_the_merges_is_refused(saved):
+    path = saved("llama3") / "tokenizer.json"
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(Refusal, match="not valid JSON"):
+        read_tokenizer(path.parent, {})
