@@ -18,7 +18,7 @@ _MIDPOINTS = midpoints(NF4_LEVELS)
 _CLOSE = 0.022
 _SCALE_ERROR = 0.0006
 # Some of the update hides in the fitted scale or was lost to 16-bit rounding, so what is found is made this much larger.
-UNSEEN = 0.06
+UNSEEN = 0.09
 
 
 @step

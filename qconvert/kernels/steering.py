@@ -11,7 +11,7 @@ import math
 from qconvert.kernels.jit import inline
 
 _TOLERANCE = 0.015  # of a tile's update may be lost or gained before the push starts
-_RESPONSE = 0.7  # about how much of a push arrives; the feedback makes up for the rest
+_RESPONSE = 0.55  # about how much of a push arrives; the feedback makes up for the rest
 _LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little to that error
 
 
@@ -30,7 +30,7 @@ def needs_push(lost: float, energy: float, noise: float, share: float, doubt: fl
 def next_push(lost: float, energy: float, pushed: float, squares: float, done: int, steps: int) -> float:
     """`pushed` is the sum of push times energy, and `squares` of the squared errors, over `done` of `steps` panels."""
     per_step = energy / done
-    natural_loss = (lost + _RESPONSE * pushed) / (energy + 2 * per_step)  # damped while there is little to go by
-    catching_up = lost / (per_step * (steps - done + 0.5))
+    natural_loss = (lost + _RESPONSE * pushed) / (energy + 0.5 * per_step)  # damped while there is little to go by
+    catching_up = lost / (per_step * (steps - done + 0.1))
     limit = _LARGEST_PUSH * math.sqrt(squares / energy)
     return min(max((natural_loss + catching_up) / _RESPONSE, -limit), limit)

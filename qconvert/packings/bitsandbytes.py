@@ -17,10 +17,11 @@ import numpy as np
 
 from qconvert import limits, views
 from qconvert.dtypes import TORCH_NAMES, Bytes, Floats, float_type
-from qconvert.errors import Refusal, refusal, show_shape
+from qconvert.errors import refusal, show_shape
 from qconvert.formats.json_file import parse_object
 from qconvert.formats.stored import Stored
 from qconvert.memory import recent, scratch
+from qconvert.packings.claims import damaged
 from qconvert.recipe import KINDS, NIBBLES, Recipe, in_sequence
 from qconvert.tensor import Tensor
 
@@ -50,19 +51,13 @@ def is_conv1d(name: str, config: dict[str, Any]) -> bool:
     return bool(_CONV1D_WEIGHT.search(name)) and any(part.get("model_type") in _CONV1D_MODELS for part in parts)
 
 
-def _damaged(name: str, what: str, expected: object = "", found: object = "") -> Refusal:
-    hint = "the save is incomplete or damaged: fetch the base again, or save it again"
-    message = f"the packed weight `{name}` {what}"
-    return refusal("bad-packing", message, hint, expected=str(expected), found=str(found))
-
-
 def _take(stored: dict[str, Stored], name: str, suffix: str = "", size: int | None = None, *dtypes: str) -> Stored:
     """Claim one of a weight's tensors, which must hold `size` values of one of `dtypes`."""
     if (tensor := stored.pop(name + suffix, None)) is None:
-        raise _damaged(name, f"lacks `{name}{suffix}`")
+        raise damaged(name, f"lacks `{name}{suffix}`")
     if size is not None and (tensor.size != size or tensor.dtype not in dtypes):
         found = f"{tensor.size} of {tensor.dtype}"
-        raise _damaged(name, f"does not fit `{name}{suffix}`", f"{size} values of {dtypes[0]}", found)
+        raise damaged(name, f"does not fit `{name}{suffix}`", f"{size} values of {dtypes[0]}", found)
     return tensor
 
 
@@ -76,7 +71,7 @@ class _FourBit(Tensor):
 
         def setting(key: str, is_valid: Any) -> Any:
             if not is_valid(state.get(key)):
-                raise _damaged(name, f"has an unusable `{key}`", found=repr(state.get(key)))
+                raise damaged(name, f"has an unusable `{key}`", found=repr(state.get(key)))
             return state[key]
 
         self.packing = setting("quant_type", lambda value: value == levels and value in ("nf4", "fp4"))
@@ -89,7 +84,7 @@ class _FourBit(Tensor):
         self._codes = _take(stored, name)
         if not 0 <= self._codes.nbytes - (self.size + 1) // 2 < 4:  # wider storage types are padded
             wanted = f"{(self.size + 1) // 2} bytes for {show_shape(shape)}"
-            raise _damaged(name, "does not have the size that its state gives", wanted, self._codes.nbytes)
+            raise damaged(name, "does not have the size that its state gives", wanted, self._codes.nbytes)
         self._tables = [_take(stored, name, ".quant_map", 16, *TORCH_NAMES)]
         self._nested_block = 0
         if "nested_offset" in state or name + ".nested_absmax" in stored:
@@ -104,7 +99,7 @@ class _FourBit(Tensor):
             self._scales = _take(stored, name, ".absmax", blocks, *TORCH_NAMES)
             # A forward pass on a CPU with AVX512-BF16 leaves the scales transposed, and saving does not undo it.
             if self._scales.shape not in ((blocks,), (self.width // self._block, self.rows)):
-                raise _damaged(name, "has scales in an unknown order", blocks, show_shape(self._scales.shape))
+                raise damaged(name, "has scales in an unknown order", blocks, show_shape(self._scales.shape))
 
     def _read_tables(self) -> Floats:
         """The 16 levels; then, with double quantization, the scales' 256 levels and their own scales."""
@@ -167,7 +162,7 @@ class _Int8(Tensor):
         name = module + "weight"
         self._codes = _take(stored, name)
         if self._codes.dtype != "I8" or len(self._codes.shape) != 2:
-            raise _damaged(name, "is not a matrix of 8-bit integers", "I8", self._codes.dtype)
+            raise damaged(name, "is not a matrix of 8-bit integers", "I8", self._codes.dtype)
         super().__init__(self._codes.shape, float_type(str(config.get("dtype") or config.get("torch_dtype"))) or "F16")
         self._scales = _take(stored, module, "SCB", self.rows, *TORCH_NAMES)
         if name + "_format" in stored and _take(stored, name, "_format", 1, "U8").load().item():

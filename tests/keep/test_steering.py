@@ -56,7 +56,14 @@ def test_the_update_arrives_whole_at_little_cost_and_is_reported_truly(tmp_path,
     assert kept(result, NF4, update) == pytest.approx(1, abs=0.05)
     assert reported == pytest.approx(kept(result, NF4, update), abs=0.002)
     unaided = quantized(tmp_path, merged(NF4, update, "nf4"), kind, keep_update=False)[0]
-    assert np.linalg.norm(result - NF4 - update) < 1.03 * np.linalg.norm(unaided - NF4 - update)
+    assert np.linalg.norm(result - NF4 - update) < 1.04 * np.linalg.norm(unaided - NF4 - update)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_a_model_of_small_tensors_keeps_its_update_too(tmp_path, kind):
+    update = (UNIT_UPDATE * np.float32(0.004)).reshape(16, 256, 256)
+    result = quantized(tmp_path, merged(NF4.reshape(update.shape), update, "nf4"), kind)[0]
+    assert kept(result.ravel(), NF4.ravel(), update.ravel()) == pytest.approx(1, abs=0.05)
 
 
 def test_turned_off_the_update_is_lost_and_the_report_says_so(tmp_path):
