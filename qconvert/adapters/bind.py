@@ -77,9 +77,8 @@ class Binder:
             self._add_bias(lora)
 
     def _add(self, name: str, term: Term, zero: bool) -> None:
-        if term.factors.shape[0] != self._draft.tensors[name].shape[0] or (
-            math.prod(term.factors.shape) != self._draft.tensors[name].size
-        ):
+        tensor = self._draft.tensors[name]
+        if (term.factors.shape[:1], math.prod(term.factors.shape)) != (tensor.shape[:1], tensor.size):
             self._draft.misshapen(name, term.factors.shape, self._adapter)  # one expert unlike the first
         elif zero and not term.magnitude:
             self._zero.append(name.removesuffix(".weight"))

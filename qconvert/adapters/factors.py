@@ -23,7 +23,7 @@ class Factors:
         return LowRank(self.shape, self.rank, self.left, self.right)
 
     def scaled(self, scale: float) -> "Factors":
-        return self if scale == 1 else replace(self, left=lambda index: self.left(index) * np.float32(scale))
+        return self if scale == 1 else replace(self, left=lambda at: np.multiply(self.left(at), scale, order="C"))
 
     def transposed(self) -> "Factors":
         shape = (*self.shape[:-2], self.shape[-1], self.shape[-2])
@@ -45,7 +45,7 @@ class Factors:
         return replace(self, shape=shape, left=lambda index: np.pad(self.left(index), (margins, (0, 0))))
 
     def equals(self, other: "Factors") -> bool:
-        """Whether two single matrices have the same factors, wherever each keeps its scale."""
+        """Whether two single matrices have the same factors."""
         return np.array_equal(self.left(0), other.left(0)) and np.array_equal(self.right(0), other.right(0))
 
 

@@ -23,9 +23,10 @@ _HARMLESS = {
     "astra_config", "corda_config", "eva_config", "inference_mode", "init_weights", "loftq_config", "lora_dropout",
     "lora_ga_config", "megatron_config", "megatron_core", "modules_to_tie", "monteclora_config", "qalora_group_size",
     "runtime_config", "target_modules_to_tie", "velora_config",
-    "merge_weights", "transformers_version", "name_or_path", "_name_or_path", "_commit_hash",
+    "merge_weights", "transformers_version", "name_or_path",
     "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "loraplus_lr_embedding", "loraplus_lr_ratio",
 }  # fmt: skip
+_ANNOTATION = re.compile(r"_\w*|(note|comment|description|author|license|name|tag)s?", re.IGNORECASE)
 _UNMERGEABLE_OPTIONS = {
     "alora_invocation_tokens": "an aLoRA adapter acts only after its invocation tokens",
     "arrow_config": "an Arrow adapter picks among LoRAs for each token",
@@ -125,7 +126,7 @@ def _refuse_other_kinds(kind: str) -> None:
 def _unsupported_options(config: dict[str, Any]) -> list[Problem]:
     problems = []
     for key, value in config.items():
-        if key in _UNDERSTOOD or key in _HARMLESS or not value:
+        if key in _UNDERSTOOD or key in _HARMLESS or _ANNOTATION.fullmatch(key) or not value:
             continue
         if key in _UNMERGEABLE_OPTIONS:
             message = f"{_UNMERGEABLE_OPTIONS[key]} (`{key}`), so it cannot be merged"

@@ -95,7 +95,7 @@ def add_backbone_prefix(draft: Draft, adapters: Sequence[Adapter], heads: Sequen
     modules = (lora.module.partition(".") for adapter in adapters for lora in adapter.edits.loras)
     usual = "transformer" if "wte.weight" in draft.tensors else ""
     prefix = next((first for first, _, rest in modules if f"{rest}.weight" in draft.tensors), usual)
-    if prefix and not any(name.startswith(f"{prefix}.") for name in draft.tensors):
+    if prefix and not any(name.startswith((f"{prefix}.", "language_model.")) for name in draft.tensors):
         draft.set_tensors({name if name in heads else f"{prefix}.{name}": t for name, t in draft.tensors.items()})
 
 

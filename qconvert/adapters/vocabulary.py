@@ -24,8 +24,7 @@ _HEAD_USERS = {
     "embed_out": ("gpt_neox", "gpt_neox_japanese"),
     "lm_head.out_proj": ("t5gemma", "t5gemma2"),
     "head": ("rwkv",),
-    "output": ("git", "internlm2"),
-    "transformer.output_layer": ("chatglm",),
+    "output": ("git",),
     "lm_loss": ("xlnet",),
     "pred_layer.proj": ("xlm", "flaubert"),
     "cls.predictions.decoder": ("bert", "big_bird", "ernie", "megatron-bert", "roformer"),
@@ -35,6 +34,7 @@ _HEAD_USERS = {
     "decoder": ("modernbert", "modernbert-decoder"),
 }
 _HEADS = {model_type: head for head, model_types in _HEAD_USERS.items() for model_type in model_types}
+_OTHER_HEADS = ("output.weight", "output_layer.weight", "head.weight")  # of untied models with code of their own
 _RESIZED_WITH_IT = ("embed_tokens_per_layer.weight", "lm_head.bias", "predictions.bias", "vocab_projector.bias")
 _GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "ImageTextToText")
 _MASKED_CLASSES = ("MaskedLM", "PreTraining")
@@ -51,8 +51,9 @@ class Vocabulary:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
+        matrices = [name for name, tensor in draft.tensors.items() if len(tensor.shape) == 2]
         endings = tuple({name.partition(".")[2] if name.count(".") > 1 else name for name in _EMBEDDINGS})
-        found = {draft.names.plain(name): name for name in draft.tensors if name.endswith(endings)}
+        found = {draft.names.plain(name): name for name in matrices if name.endswith(endings)}
         self.embedding = next((found[name] for name in _EMBEDDINGS if name in found), None) or self._by_shape()
         self.rows = draft.tensors[self.embedding].rows if self.embedding else 0
         # An encoder and a decoder use `shared` under names of their own, which some checkpoints store too.
@@ -61,7 +62,9 @@ class Vocabulary:
         self._copies = [prefix + name for name in _SHARED_COPIES] if self.shared else []
 
         head = f"{_HEADS.get(draft.model_type, 'lm_head')}.weight"
-        self.head = next((name for name in (head, f"language_model.{head}") if name in draft.tensors), None)
+        named = (name for name in matrices if name.endswith((head, "lm_head.weight", *_OTHER_HEADS)))
+        wanted = (draft.names.plain(head), *_OTHER_HEADS)
+        self.head = next((name for name in named if draft.names.plain(name) in wanted), None)
         self._head_stored = self.head is not None
         kind = draft.architecture
         like_bert = kind.endswith(_MASKED_CLASSES) or "embeddings.word_embeddings.weight" in found
@@ -99,7 +102,9 @@ class Vocabulary:
         if rows == self.rows:
             return
         for name, tensor in draft.tensors.items():
-            if name.endswith("final_logits_bias"):  # a buffer that transformers extends with zeros
+            if (
+                name.endswith("final_logits_bias") and len(tensor.shape) == 2
+            ):  # a buffer that transformers extends with zeros
                 values = np.pad(tensor.array()[..., :rows], [(0, 0), (0, max(0, rows - tensor.width))])
                 draft.tensors[name] = views.constant(values, tensor.dtype)
             elif self.has_token_rows(name) and tensor.shape[0] < rows:

@@ -175,6 +175,8 @@ def test_tied_embeddings_of_a_multimodal_model(lab, kind):
     options, stays_tied = TIED[kind]
     config = lab.check(lab.train(gemma3(), **{"target_modules": ["v_proj"]} | options))
     assert config["tie_word_embeddings"] == config["text_config"]["tie_word_embeddings"] == stays_tied
+    merged = lab.merged()
+    assert set(merged.tensors) ^ set(merged.unmerged) == (set() if stays_tied else {"language_model.lm_head.weight"})
 
 
 def test_an_unsaved_resize_is_whole_if_every_new_row_was_trained(lab):

@@ -158,6 +158,12 @@ def test_refused_with_the_base(tmp_path, changes, check, text):
     assert text in message
 
 
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.0.self_attn.v_proj.weight"])
+def test_a_base_with_a_scalar_for_a_matrix(tmp_path, name):
+    base = variant(tmp_path / "base", "llama", plus(name))
+    assert "found a scalar" in refused(tmp_path, [CURRENT / "llama-dora"], base)
+
+
 def test_the_wrong_base(tmp_path):
     wider = each("v_proj.lora_A", lambda value: np.tile(value, 2))
     message = refused(tmp_path, [variant(tmp_path / "adapter", tensors=wider, base_model_name_or_path="org/wide")])
@@ -241,7 +247,9 @@ def test_zero_updates_among_others_get_a_note(tmp_path):
         lambda text: b"\xef\xbb\xbf" + text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-16"),
         lambda text: text.replace('"LORA"', '"lora"').replace('"r": 2', '"r": 2.0').replace("{}", "null").encode(),
-        lambda text: text.replace('"r":', '"loraplus_lr_ratio": 16, "a_future_option": null, "r":').encode(),
+        lambda text: text.replace(
+            '"r":', '"loraplus_lr_ratio": 16, "note": "v2", "a_future_option": null, "r":'
+        ).encode(),
     ],
 )
 def test_configs_as_users_save_them(tmp_path, rewrite):
