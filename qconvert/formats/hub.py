@@ -2,6 +2,7 @@
 
 import re
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path, PurePosixPath
@@ -23,7 +24,8 @@ _FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)  # type: ignor
 _CONFIGS = ("adapter_config.json", "config.json")
 _SIDE_FILE = re.compile(
     r"(?!trainer_state|.*_results\.json)[^/]+\.(json|jinja|txt|model|tiktoken|spm|codes)"
-    r"|additional_chat_templates/[^/]+\.jinja"
+    r"|additional_chat_templates/[^/]+\.jinja|tokenizer\.model\.v[0-9]\w*|(LICEN[SC]E|NOTICE|USE_POLICY)(\.md)?"
+    r"|[0-9]_\w+/(config\.json|model\.safetensors)"  # sentence-transformers' small modules
 )
 _FIRST_RANGE = 1 << 17  # holds the header of most shards
 
@@ -52,8 +54,11 @@ class Repo:
         with self.explained():  # asking by the branch's name records its commit, for use offline
             hub.hf_hub_download(repo_id, self._prefix + config, revision=revision)
         self.folder = self.download(config).parent
-        for name in sorted(filter(_SIDE_FILE.fullmatch, self.names)):
-            self.download(name)
+        sides = [self.download(name) for name in sorted(filter(_SIDE_FILE.fullmatch, self.names))]
+        # A custom architecture's code is copied to a merged folder. It is never run.
+        if any(b'"auto_map"' in path.read_bytes() for path in sides if path.name.endswith("config.json")):
+            for name in sorted(filter(re.compile(r"\w+\.py").fullmatch, self.names)):
+                self.download(name)
 
     def download(self, name: str) -> Path:
         with self.explained():
@@ -136,6 +141,7 @@ class HubFile(InputFile):
 
     def __init__(self, repo: Repo, name: str) -> None:
         self.name, self.path, self.size = name, repo.folder / name, repo.size(name)
+        self.modified = time.time_ns()
         self._repo, self._local, self._lock = repo, False, threading.Lock()
         self._start = repo.first_bytes(name, _FIRST_RANGE)
         if _FIRST_RANGE < (end := 8 + int.from_bytes(self._start[:8], "little")) <= 8 + limits.HEADER_BYTES:

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import os
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def parse_object(text: bytes | str, what: str, check: str = "bad-json") -> dict[
 
 def open_input(path: Path) -> InputFile:
     """Open a model's file, refusing what only stands in for one."""
-    if path.exists() and not path.is_file():  # opening a pipe would wait forever
+    if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait forever
         raise refusal("read-failed", f"`{path}` is not a regular file", "replace it with the real file")
     file = InputFile(path)
     if file.read(0, min(file.size, len(_LFS_POINTER))) == _LFS_POINTER:

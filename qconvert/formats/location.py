@@ -31,7 +31,7 @@ class Location:
 def locate(source: Source, revision: str | None = None) -> Location:
     """A path that exists wins over a hub id. `revision` applies to a hub id that has none."""
     label = os.fspath(source)
-    path = Path(os.path.expanduser(label))
+    path = Path.home() / label[2:] if label.startswith("~/") else Path(label)
     if not label:
         raise refusal("not-found", "a model's name is empty", "give a folder or a hub id")
     if os.path.isdir(path):

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import limits
-from qconvert.dtypes import NUMPY_TYPES
+from qconvert.dtypes import NUMPY_TYPES, block_layout
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, parse_object
 from qconvert.formats.stored import InputFile, Stored
@@ -49,7 +49,7 @@ def read_header(source: Path | InputFile) -> tuple[dict[str, Stored], dict[str, 
 
 def weight_file(name: str, entries: Iterable[Entry], metadata: Mapping[str, str], variant: str = "") -> WeightFile:
     """A file of these entries. Wider types come first, as in the library's files, so that every tensor is aligned."""
-    ordered = sorted(entries, key=lambda entry: -NUMPY_TYPES[entry.type].itemsize)
+    ordered = sorted(entries, key=lambda entry: -block_layout(entry.type)[1])
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for entry in ordered:
@@ -94,7 +94,8 @@ def check_shape(name: str, shape: list[int]) -> None:
     if len(shape) > limits.DIMENSIONS or math.prod(filter(None, shape)) > limits.ROW:
         limits.require_within(len(shape), limits.DIMENSIONS, f"the number of axes of `{name}`")
         limits.require_within(math.prod(filter(None, shape)), limits.VALUES, f"the size of `{name}`")
-        limits.require_within(shape[-1], limits.ROW, f"the row length of `{name}`")
+        if len(shape) > 1:  # the scales of a packed stack of experts are one long vector
+            limits.require_within(shape[-1], limits.ROW, f"the row length of `{name}`")
 
 
 def _damaged(file: InputFile, reason: str) -> Refusal:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.dtypes import NUMPY_TYPES, Bytes, Floats
+from qconvert.dtypes import Bytes, Floats
 from qconvert.errors import show_shape
 from qconvert.formats.stored import Stored
 from qconvert.memory import recent
@@ -17,7 +17,7 @@ from qconvert.packings.scaled import padded
 from qconvert.tensor import Tensor, pieces
 
 _LEVELS = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], np.float32)
-_POWERS = np.arange(256, dtype=np.uint8).view(NUMPY_TYPES["F8_E8M0"]).astype(np.float32)
+_POWERS = np.array([2.0 ** (exponent - 127) for exponent in range(255)] + [np.nan], np.float32)
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:

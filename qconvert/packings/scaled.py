@@ -19,6 +19,7 @@ from qconvert.formats.stored import Stored
 from qconvert.memory import recent, scratch
 from qconvert.packings.claims import damaged, expect
 from qconvert.packings.settings import model_dtype
+from qconvert.recipe import KINDS
 from qconvert.tensor import Tensor, pieces
 
 Words: TypeAlias = NDArray[np.int32]
@@ -69,14 +70,14 @@ class PackedRows(Tensor):
         self._scales, self._offsets = scales, offsets
 
     def read_into(self, start: int, out: Floats) -> None:
-        from qconvert.kernels import floats, unpack_scaled
+        from qconvert.kernels import unpack_scaled
 
         scheme, count, row_bytes = self._scheme, len(out), self._codes.row_bytes
         scales, offsets = self._rows_of(self._scales, start, count), self._rows_of(self._offsets, start, count)
         codes = self._codes.byte_range(start * row_bytes, (start + count) * row_bytes, "scaled codes")
         group = min(scheme.group, self.width)
         if scheme.bits in (4, 8) and scheme.order is None and group % 32 == self.width % 32 == 0:
-            formula, kind = unpack_scaled.FORMULAS[scheme.formula], floats.KINDS[self.dtype]
+            formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[self.dtype]
             unpack_scaled.by_rows(codes, scheme.bits, group, scales, offsets, formula, kind, out)
             return
         matrix = codes.reshape(count, row_bytes)
@@ -137,7 +138,7 @@ class PackedColumns(Tensor):
 
 
 def _decode_columns(name: str, scheme: Scheme, table: Words, first: int, out: Floats) -> None:
-    from qconvert.kernels import floats, unpack_scaled
+    from qconvert.kernels import unpack_scaled
 
     width, count = out.shape[1], ceil_div(out.shape[1], scheme.group)
     groups = (
@@ -145,7 +146,7 @@ def _decode_columns(name: str, scheme: Scheme, table: Words, first: int, out: Fl
     )
     if not 0 <= groups.min() <= groups.max() < count:
         raise damaged(name, "puts columns in groups that it has no scales for")
-    formula, kind = unpack_scaled.FORMULAS[scheme.formula], floats.KINDS[scheme.dtype]
+    formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[scheme.dtype]
     square = scratch("scaled square", (16, 32), np.float32)
     with padded(out, 16, 16) as target:
         unpack_scaled.by_columns(table, count, first, scheme.bits, groups, formula, kind, square, target)

@@ -6,6 +6,7 @@ import numpy as np
 
 from qconvert.dtypes import Bytes, Floats
 from qconvert.memory import recent, scratch
+from qconvert.recipe import KINDS
 from qconvert.tensor import TILE_WEIGHTS, Tensor
 
 _BLOCK, _SCALE_BLOCK = 64, 256
@@ -22,7 +23,7 @@ class RoundTrip(Tensor):
         self._source, self._double_quant = source, double_quant
 
     def read_into(self, start: int, out: Floats) -> None:
-        from qconvert.kernels import floats, unpack_round_trip
+        from qconvert.kernels import unpack_round_trip
 
         first, skip = divmod(start * self.width, _BLOCK)
         count = -(-(skip + out.size) // _BLOCK)
@@ -30,7 +31,7 @@ class RoundTrip(Tensor):
         values = out.reshape(-1) if is_whole else np.empty(count * _BLOCK, np.float32)
         sizes = self._read_blocks(first, values)
         scales = recent(self, self._rounded_scales)[first : first + count] if self._double_quant else sizes
-        unpack_round_trip.snap(values, sizes, scales, floats.KINDS[self.dtype])
+        unpack_round_trip.snap(values, sizes, scales, KINDS[self.dtype])
         if not is_whole:
             out.reshape(-1)[:] = values[skip : skip + out.size]
 

@@ -80,9 +80,12 @@ def test_other_weight_files_do_not_stand_for_their_folder(name):
     [
         (None, "does not name its base"),
         ("/content/drive/gone", "(?s)`/content/drive/gone` does not exist.*--base"),
+        ("~a\0b", "does not exist"),
+        ("/" + "a" * 5000, "does not exist"),
         ("C:\\models\\gone", "(?s)does not exist.*--base"),
         ("/gone/hub/models--org--a-b/snapshots/" + "c" * 40, "--base org/a-b@" + "c" * 40),
     ],
+    ids=range(6),
 )
 def test_a_named_base_that_is_gone(tmp_path, base, words):
     with pytest.raises(Refusal, match=words):

@@ -11,10 +11,13 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 from huggingface_hub import constants
+from safetensors.numpy import load_file
 
+import qconvert
 from qconvert.commands.inputs import default_output, open_model
 from qconvert.errors import Refusal, refusal
 from tests.support.folders import SHARDS, UP, WEIGHTS, update_of, write_adapter, write_base
+from tests.support.references import GOLDEN
 
 
 def commit_of(folder):
@@ -106,6 +109,29 @@ def test_only_the_files_needed_and_each_once(hub):
         "tokenizer.json",
     ]
     assert sorted(hub.sent) == sorted([*sides, "adapter_model.safetensors", SHARDS[0]])
+
+
+def test_code_comes_only_with_a_custom_architecture(hub):
+    (write_base(hub.root / "org/custom/main", auto_map={"AutoModel": "modeling.Custom"}) / "modeling.py").write_text(
+        "0"
+    )
+    assert (open_model("org/custom", {}).folder / "modeling.py").exists()
+
+
+def test_a_command_downloads_only_once_it_will_write(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("qconvert.formats.hub._FIRST_RANGE", 100)
+    shutil.copytree(GOLDEN / "packings" / "gptq-v2", repo := hub.root / "org/whole/main")
+    shutil.copytree(GOLDEN / "packings" / "tokenizer", repo, dirs_exist_ok=True)
+    inputs = {"base": "org/whole", "adapters": [GOLDEN / "packings" / "adapter"]}
+    assert qconvert.gguf(dry_run=True, **inputs).tensors
+    with pytest.raises(Refusal, match="output-"):
+        qconvert.merge(output=hub.root, **inputs)
+    assert "model.safetensors" not in hub.sent
+    qconvert.merge(output="from hub", **inputs)
+    qconvert.merge(output="from folder", **inputs | {"base": repo})
+    merged = [load_file(tmp_path / name / "model.safetensors") for name in ("from hub", "from folder")]
+    assert "model.safetensors" in hub.sent
+    np.testing.assert_equal(*merged)
 
 
 def test_revisions_and_folders(hub, tmp_path):
