@@ -125,20 +125,17 @@ class Jinja:
 
     def __call__(self, conversation: Conversation) -> str | None:
         """The prompt, or None if the template rejects the conversation."""
+        if time.thread_time() > self.deadline:
+            message = f"the chat template takes more than {_PROBING_SECONDS} s for a few short conversations"
+            raise refusal("template-unsafe", message, "give the template that you trained with as `--template FILE`")
         try:
             return self.render(conversation)
-        except Refusal as refused:
-            if refused.problems[0].check != "template-failed":
-                raise
+        except Refusal:  # also where the sandbox stops it: transformers' would too, and plain chats may still work
             return None
 
     def render(self, conversation: Conversation) -> str:
         """After a final reply, the prompt holds what ends that reply in training."""
         from qconvert.tokenizer.template import render
-
-        if time.thread_time() > self.deadline:
-            message = f"the chat template takes more than {_PROBING_SECONDS} s for a few short conversations"
-            raise refusal("template-unsafe", message, "give the template that you trained with as `--template FILE`")
 
         def strftime_now(pattern: str) -> str:
             pattern = re.sub(r"%[-_^#0-9]{2,}", "%", pattern[:100])  # a field can be any width

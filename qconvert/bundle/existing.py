@@ -1,12 +1,14 @@
 """A GGUF that another run or another tool made, as the model of a bundle."""
 
 import re
+from collections import ChainMap
 from pathlib import Path
 from typing import Any
 
 from qconvert import mix
-from qconvert.bundle.blanks import whole_runs
 from qconvert.bundle.chat import Vocabulary
+from qconvert.bundle.engine_keys import own_spellings
+from qconvert.bundle.token_types import whole_markers, whole_runs
 from qconvert.errors import refusal
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.gguf_writer import weight_file
@@ -95,6 +97,12 @@ class ExistingModel:
         if runs := whole_runs(self.gguf.metadata):
             metadata |= runs
             notes.append("runs of white space are ordinary tokens in the copy, or Ollama 0.24 would cut them up")
+        if markers := whole_markers(ChainMap(runs, self.gguf.metadata), templates.values()):  # type: ignore[arg-type]
+            metadata |= markers
+            notes.append("the chat template's markers were ordinary tokens, and are matched whole in the copy")
+        if spellings := own_spellings(self.gguf.metadata):
+            metadata |= spellings
+            notes.append("the copy also has its position settings under the keys that Ollama 0.24 reads")
         if templates != self.templates:
             metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE)}
             metadata |= {TEMPLATE: templates["default"]} if templates else {}

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -13,11 +13,12 @@ from qconvert import families, mix
 from qconvert.bundle import chat as chats
 from qconvert.bundle import modelfile, names
 from qconvert.bundle import parameters as parameter_lines
-from qconvert.bundle.blanks import whole_runs
 from qconvert.bundle.chat import Chat, OwnTemplate, Vocabulary
+from qconvert.bundle.engine_keys import engine_notes, own_spellings, short_context
 from qconvert.bundle.existing import ADD_BOS, ExistingModel
 from qconvert.bundle.modelfile import Command
 from qconvert.bundle.parameters import Parameters
+from qconvert.bundle.token_types import whole_runs
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.deliver import deliver
 from qconvert.commands.gguf import GgufOptions, Options, plan_gguf, precheck
@@ -42,8 +43,7 @@ class _Model:
 
     checkpoint: Checkpoint
     files: list[WeightFile]  # the language model, then any projector
-    architecture: str
-    context: object  # the length that it was trained for
+    metadata: Mapping[str, Any]  # of the language model
     chat: Chat
     stops: list[str]
     generation: dict[str, Any]
@@ -93,14 +93,17 @@ def ollama(
         raise refusal("ollama-system", "the template has no place for a system prompt, and would drop it", hint)
 
     sources, notes = [file.name for file in planned.files], planned.notes + planned.chat.notes
-    can_load = planned.architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
+    notes += engine_notes(planned.metadata)
+    architecture = planned.metadata["general.architecture"]
+    can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
         notes.append(_projector_note(is_asked := options.get("mmproj", False)))
         sources = sources if is_asked else [_MODEL]
     commands = [Command("FROM", f"./{name}") for name in sources] + planned.chat.commands + system_lines
-    commands += parameter_lines.settle(planned.generation, planned.chat.stops + planned.stops, own_parameters)
-    if not modelfile.values(commands, "PARAMETER", "num_ctx"):
-        notes.append(_context_note(planned.context))
+    context = [Command("PARAMETER", str(short), "num_ctx")] if (short := short_context(planned.metadata)) else []
+    commands += parameter_lines.settle(planned.generation, planned.chat.stops + planned.stops, context + own_parameters)
+    if short or not modelfile.values(own_parameters, "PARAMETER", "num_ctx"):
+        notes.append(_context_note(short, planned.metadata.get(f"{architecture}.context_length")))
 
     folder = default_output(planned.checkpoint, "-ollama") if output is None else Path(output)
     report = deliver(
@@ -143,16 +146,13 @@ def _converted(
         options,
         tokenizer=tokenizer,
         chat=True,
-        amend=lambda metadata: {ADD_BOS: chat.adds_bos, **whole_runs(metadata)},
+        amend=lambda metadata: {ADD_BOS: chat.adds_bos, **whole_runs(metadata), **own_spellings(metadata)},
         keep_update=keep_update,
         projector_name=_PROJECTOR,
     )
     files = planned.files + ([planned.projector] if planned.projector else [])
-    context = planned.metadata.get(f"{architecture}.context_length")
     stops = [text for index, text in tokenizer.stops.items() if index in tokenizer.added]
-    return _Model(
-        checkpoint, files, architecture, context, chat, stops, tokenizer.generation, planned.notes, planned.inputs
-    )
+    return _Model(checkpoint, files, planned.metadata, chat, stops, tokenizer.generation, planned.notes, planned.inputs)
 
 
 def _with_template(tokenizer: Tokenizer, own: OwnTemplate) -> Tokenizer:
@@ -182,8 +182,7 @@ def _existing(path: Path, outtype: str | None, own: OwnTemplate | None, has_syst
     chat = chats.choose(templates, own, model.vocabulary, model.architecture, has_system)
     file, notes = model.copy(_MODEL, chat.adds_bos, templates)
     checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
-    context = gguf.metadata.get(f"{model.architecture}.context_length")
-    return _Model(checkpoint, [file], model.architecture, context, chat, model.stops, model.generation, notes)
+    return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes)
 
 
 def _projector_note(is_referenced: bool) -> str:
@@ -195,6 +194,8 @@ def _projector_note(is_referenced: bool) -> str:
     )
 
 
-def _context_note(context: object) -> str:
-    limit = f", up to the model's {context}" if isinstance(context, int) else ""
-    return f"Ollama may keep as few as 4096 tokens of a chat; `--parameter num_ctx=N` raises that{limit}"
+def _context_note(short: int | None, longest: object) -> str:
+    how = "`--parameter num_ctx=N` raises that" + (f", up to the model's {longest}" if isinstance(longest, int) else "")
+    if short:
+        return f"the default context is {short} tokens; {how}, but then even short chats use the long-range positions"
+    return f"Ollama may keep as few as 4096 tokens of a chat; {how}"

@@ -7,10 +7,10 @@ import sys
 import pytest
 import torch
 from peft import PeftModel
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 import qconvert
-from scripts.studies.tasks import FACTS
+from scripts.studies.tasks import FACTS, SMOL
 from tests.support import ollama
 from tests.support.references import CACHE, ROOT, run_llama
 
@@ -84,7 +84,8 @@ def test_verify_passes_the_merged_folder(merged):
 
 
 def test_verify_fails_what_merge_and_unload_saves(trained, tmp_path):
-    base = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.bfloat16, device_map="cpu")
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
+    base = AutoModelForCausalLM.from_pretrained(SMOL, quantization_config=nf4, dtype=torch.bfloat16, device_map="cpu")
     PeftModel.from_pretrained(base, ADAPTER).merge_and_unload().save_pretrained(tmp_path)
     status, report = verify(tmp_path)
     assert (status, report["ok"]) == (1, False)

@@ -35,7 +35,9 @@ RADIO = """\
     {%- endfor %}
     {{- '<|im_end|>' }}
 {%- endfor %}
-{%- if add_generation_prompt %}{{ '\\nSHORE> ' ~ ('<ponder></ponder>' if enable_thinking is false else '') }}{% endif %}"""
+{%- if add_generation_prompt %}
+    {{- '\\nSHORE> ' ~ ('<ponder></ponder>' if enable_thinking is false else '') }}
+{%- endif %}"""
 
 
 def text_of(template):

@@ -190,6 +190,14 @@ def test_gemma4_thinks_by_default_and_the_user_is_told(server, tmp_path):
     assert bundle.says("--think=false")
 
 
+def test_what_the_gemma4_renderer_does_differently_is_reported(server, tmp_path):
+    bundle = Bundle(server, tmp_path, "gemma4", "google-gemma-4-31B-it")
+    tools = [tool("route", "Plan a trip.", {"to": {"type": "string", "nullable": True}})]
+    want = bundle.trained(QUESTION, tools, think=False)
+    assert bundle.served(QUESTION, tools, think=False) == want.replace("nullable:true,", "") != want
+    assert bundle.says("`nullable`")
+
+
 def test_a_final_reply_is_continued_and_a_cut_chat_keeps_its_system_prompt(server, tmp_path):
     bundle = Bundle(server, tmp_path, "gemma3", templates.GEMMA3)
     begun = turns("Count.", "One, two,")

@@ -9,7 +9,6 @@ import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
-import numpy as np
 import pytest
 from PIL import Image
 from tokenizers import Tokenizer
@@ -75,19 +74,6 @@ def bundle(folder, model=BASE, **options):
 
 def says(report, text):
     return any(text in note for note in report.notes)
-
-
-def next_token_odds(server, name, prompt):
-    """The log-probabilities of the five likeliest tokens after a raw prompt."""
-    options = ollama.OPTIONS | {"num_predict": 1}
-    fields = {"prompt": prompt, "raw": True, "stream": False, "logprobs": True, "top_logprobs": 5, "options": options}
-    return [
-        entry["logprob"] for entry in server.request("generate", model=name, **fields)["logprobs"][0]["top_logprobs"]
-    ]
-
-
-def best_odds(logits):
-    return np.sort(logits - np.logaddexp.reduce(logits))[::-1][:5]
 
 
 @pytest.mark.parametrize("kind", tiny.KINDS)
@@ -226,6 +212,14 @@ def test_gemma3s_projector_takes_an_image(server, tmp_path):
     assert server.token_count(name, showing) >= server.token_count(name, QUESTION) + 16
 
 
+@pytest.mark.parametrize("kind", ["mistral3", "phi4"])
+def test_scaled_positions_are_as_trained(kind, server, tmp_path):
+    model = tiny.model(kind)
+    report, _ = bundle(tmp_path, model.float, outtype="f32")
+    length = len(Tokenizer.from_file(str(model.float / "tokenizer.json")).encode(tiny.PROMPT))
+    assert server.distances(server.create("yarn", report.output), tiny.PROMPT, length, model.float_logits)[0] < 0.02
+
+
 def test_a_model_without_a_template_continues_its_prompt(server, tmp_path):
     report, _ = bundle(tmp_path, tiny.model("gpt2").float)
     assert server.prompt(server.create("base", report.output), QUESTION) == QUESTION[0]["content"]
@@ -306,8 +300,6 @@ def test_ollama_imports_a_merged_folder_by_itself(kind, server, tmp_path):
     (tmp_path / "merged" / "Modelfile").write_text("FROM .\n")
     ids = Tokenizer.from_file(str(model.float / "tokenizer.json")).encode(SHORT).ids
     assert ids == model.ids[: len(ids)]
-    got = next_token_odds(server, server.create("imported", folder), SHORT)
-    merged, unmerged = (
-        np.abs(got - best_odds(logits[len(ids) - 1])).max() for logits in (model.logits, model.base_logits)
-    )
+    name = server.create("imported", folder)
+    merged, unmerged = server.distances(name, SHORT, len(ids), model.logits, model.base_logits)
     assert merged < min(0.1, unmerged / 3)

@@ -13,11 +13,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from tests.support.references import ollama_program
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-# One thread and a short context; the same for every request, since a change reloads the model.
-OPTIONS = {"num_thread": 1, "num_ctx": 4096, "temperature": 0}
+# The same for every request, since another thread count reloads the model.
+OPTIONS = {"num_thread": 1, "temperature": 0}
 
 
 class OllamaError(Exception):
@@ -56,6 +58,18 @@ class Server:
     def token_count(self, name, messages, **fields):
         return self.chat(name, messages, {"num_predict": 1}, **fields)["prompt_eval_count"]
 
+    def distances(self, name, prompt, length, *references):
+        """How far the five best log-probabilities after a raw prompt of `length` tokens are from each set of logits."""
+        fields = {"prompt": prompt, "raw": True, "stream": False, "logprobs": True, "top_logprobs": 5}
+        # Ollama gives none with a token that is only part of a character, so draw until it is another.
+        draws = ({"num_predict": 1, "temperature": 5, "seed": seed} for seed in range(1, 50))
+        answers = (self.request("generate", model=name, options=OPTIONS | draw, **fields) for draw in draws)
+        answer = next(answer for answer in answers if "logprobs" in answer)
+        assert answer["prompt_eval_count"] == length
+        got = [entry["logprob"] for entry in answer["logprobs"][0]["top_logprobs"]]
+        rows = [np.sort(logits[length - 1])[::-1] for logits in references]
+        return [float(np.abs(got - (row[:5] - np.logaddexp.reduce(row))).max()) for row in rows]
+
 
 def messages(conversation):
     """Messages as transformers takes them, under Ollama's names."""
@@ -79,6 +93,7 @@ def serve():
             "OLLAMA_HOST": host,
             "OLLAMA_MODELS": str(Path(home) / "models"),
             "OLLAMA_MAX_LOADED_MODELS": "1",
+            "OLLAMA_CONTEXT_LENGTH": "4096",
             "OLLAMA_NO_CLOUD": "1",
         }
         # In a session of its own, so that the runners that it starts end with it.
