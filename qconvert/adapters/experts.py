@@ -44,10 +44,6 @@ def find_place(draft: Draft, module: str, parameter: str) -> Place | None:
     if name := draft.find(f"{module}.{parameter}") or draft.find(f"{module}.{parameter}.weight"):
         return Place(draft.tensors[name].shape, [[name]], whole=True)
     pieces = _HALVES if parameter == "gate_up_proj" else (parameter,)
-    if len(pieces) == 2 and all(found := [draft.find(f"{module}.{piece}.weight") for piece in pieces]):
-        names = [str(name) for name in found]  # MLX stacks each projection on its own
-        shape = draft.tensors[names[0]].shape
-        return Place((shape[0], 2 * shape[1], shape[2]), [names], whole=True) if len(shape) == 3 else None
     experts: list[list[str]] = []
     while all(found := [draft.find(f"{module}.{len(experts)}.{piece}.weight") for piece in pieces]):
         experts.append([str(name) for name in found])

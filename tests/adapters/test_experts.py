@@ -161,6 +161,22 @@ def test_an_adapter_for_single_experts(lab, fused, inner):
     assert all(type(tensor.parts.update) is LowRank for tensor in lab.merged().tensors.values() if tensor.parts)
 
 
+def test_unsloths_single_experts_of_gpt_oss(lab):
+    trained = train(lab, gpt_oss(32))
+
+    def split(tensors):
+        for key, a, b in expert_pairs(tensors):
+            module = key.partition("experts")[0] + ("experts.gate_up" if "base_layer" in key else "experts.down")
+            for index in range(EXPERTS):
+                tensors[f"{module}_projs.{index}.lora_A.weight"] = a[index]
+                tensors[f"{module}_projs.{index}.lora_B.weight"] = b[index]
+        return tensors
+
+    edit_tensors(lab.adapter, split)
+    edit_config(lab.adapter, target_parameters=None)
+    lab.check(trained)
+
+
 def test_packed_stacks(lab):
     train(lab, qwen(), fused=True)
     unpacked = load(lab.base)

@@ -206,6 +206,25 @@ def test_encoder_decoder_with_a_resized_shared_embedding(lab, options):
     lab.check(adapt(model, lab.adapter, **{"target_modules": ["v_proj"]} | options), SEQUENCE_TO_SEQUENCE)
 
 
+def test_lora_on_a_shared_embedding_that_is_never_called(lab):
+    trained = lab.train(tf.T5ForConditionalGeneration(tf.T5Config(**T5)), target_modules=["shared", "v"])
+    lab.check(trained, SEQUENCE_TO_SEQUENCE)
+    assert "never uses `shared`" in lab.merged().notes[-1]
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}])
+def test_an_encoder_and_a_decoder_with_different_embeddings_are_refused(lab, options):
+    lab.train(tf.T5ForConditionalGeneration(tf.T5Config(**T5)), **options)
+    with pytest.raises(Refusal, match=r"adapter-tying.*different"):
+        lab.merged()
+
+
+def test_untying_a_head_of_unknown_name_is_refused(lab):
+    lab.train(tf.ElectraForMaskedLM(tf.ElectraConfig(**BERT)), target_modules=["word_embeddings"])
+    with pytest.raises(Refusal, match="whose name in `ElectraForMaskedLM` is unknown"):
+        lab.merged()
+
+
 @pytest.mark.parametrize("options", [{"bias": "all"}, {"target_modules": ["word_embeddings"]}])
 def test_masked_language_model(lab, options):
     model = tf.BertForMaskedLM(tf.BertConfig(**BERT, intermediate_size=48))

@@ -73,6 +73,10 @@ WITHOUT_A_BASE = [
         "grouped convolution",
     ),
     ({"use_dora": True}, "adapter-incomplete", "lora_magnitude_vector"),
+    ({"bias": "some"}, "adapter-config", "`none`, `all` or `lora_only`"),
+    ({"trainable_token_indices": [-1]}, "adapter-config", "a list of token ids"),
+    ({"use_bdlora": {"nblocks": 3, "target_modules_bd_a": ["v_proj"]}}, "adapter-damaged", "in 3 blocks"),
+    ({"source": "llama-dora", "tensors": each("magnitude", lambda value: value[:3])}, "adapter-damaged", "of 3 for"),
     ({"r": 16}, "adapter-rank", "expected 16, found 2"),
     ({"init_lora_weights": "pissa_niter_4"}, "adapter-altered-base", "path_initial_model_for_weight_conversion"),
     ({"init_lora_weights": "OLoRA"}, "adapter-altered-base", "OLoRA altered"),
@@ -130,6 +134,13 @@ def test_mlx(tmp_path, changes, text):
     assert text in refused(tmp_path, [path.parent])
 
 
+@pytest.mark.parametrize("role", ["embed_tokens.lora_b", "embed_tokens.m"])
+def test_mlx_tensors_that_do_not_fit(tmp_path, role):
+    path = shutil.copytree(GOLDEN / "adapters/mlx-lm-0.32.2/llama-dora", tmp_path / "adapter") / "adapters.safetensors"
+    save_file(each(role, lambda value: value[:1].copy())(load_file(path)), path)
+    assert "do not fit each other" in refused(tmp_path, [path.parent])
+
+
 def with_lora_biases(tensors):
     return tensors | {name.replace("weight", "bias"): b[:, 0] for name, b in tensors.items() if "lora_B" in name}
 
@@ -141,6 +152,7 @@ WITH_THE_BASE = [
     ({"tensors": without("layers.1.")}, "layers", "expected 1 layers, found 2"),
     ({"tensors": with_lora_biases, "lora_bias": True}, "unmergeable", "the model has none there"),
     ({"modules_to_save": ["lm_head"]}, "incomplete", "lists `lm_head` in `modules_to_save`"),
+    ({"source": "llama-tokens", "tensors": each("delta", lambda value: value[:, :9])}, "shape", "64 x 9 by"),
     ({"task_type": "SEQ_CLS"}, "head", "neither it nor the base holds the classifier"),
     ({"layer_replication": [[0, 3]]}, "shape", "repeats layer 2"),
     (
@@ -162,6 +174,35 @@ def test_refused_with_the_base(tmp_path, changes, check, text):
 def test_a_base_with_a_scalar_for_a_matrix(tmp_path, name):
     base = variant(tmp_path / "base", "llama", plus(name))
     assert "found a scalar" in refused(tmp_path, [CURRENT / "llama-dora"], base)
+
+
+@pytest.mark.parametrize(
+    ("base", "adapter", "text"),
+    [
+        ({"auto_map": {}}, {"fan_in_fan_out": True}, "nothing shows whether the model stores"),
+        ({"layer_types": ["sliding", "full"]}, {"layer_replication": [[0, 2]]}, "layers that are all alike"),
+        (
+            {},
+            {
+                "tensors": plus("base_model.model.score.weight", 3, 9),
+                "task_type": "SEQ_CLS",
+                "modules_to_save": ["score"],
+            },
+            "expected 9 by the adapter, found 16",
+        ),
+        ({"model_type": "gemma3_text"}, {"source": "llama-dora", "stack": OLD}, "when it trained DoRA"),
+        ({}, {"source": "mixtral-square"}, "no place for the adapter's `model.layers.0.mlp.experts`"),
+        ({}, {"source": "mixtral-experts", "stack": OLD}, "experts.{0..2}.gate_proj`"),
+    ],
+)
+def test_refused_with_this_base(tmp_path, base, adapter, text):
+    base = variant(tmp_path / "base", "llama", **base)
+    assert text in refused(tmp_path, [variant(tmp_path / "adapter", **adapter)], base)
+
+
+def test_adapters_with_different_stacks_of_layers(tmp_path):
+    repeating = variant(tmp_path / "adapter", layer_replication=[[0, 2], [0, 2]])
+    assert "differ in `layer_replication`" in refused(tmp_path, [repeating, CURRENT / "llama-dora"])
 
 
 def test_the_wrong_base(tmp_path):
