@@ -2,7 +2,8 @@
 
 The file is safetensors under a name that no loader looks for. For each merged tensor K it holds `K.left`
 [matrices, rows, rank] and `K.right` [matrices, rank, width] in bf16, and its metadata has the format's version and,
-for each K, the share of the update that the 16-bit weights hold and two checksums of those weights.
+for each K: whether its base was packed, the share of the update that the 16-bit weights hold, and two checksums
+of those weights.
 """
 
 import json
@@ -29,7 +30,7 @@ _CHUNK_BYTES = 1 << 20
 
 
 def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
-    """The side file for these shards. A float base needs none: no encoder loses an update to it."""
+    """The side file for these shards."""
     updates = {entry: update for file in files for entry in file.entries if (update := _low_rank(entry.tensor))}
     if not updates:
         return None
@@ -37,7 +38,10 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
 
     def side_file(records: Mapping[Entry, tuple[float, int, int]]) -> WeightFile:
         # Fields of fixed width, so that the plan knows the file's size.
-        texts = {entry.name: f"{kept:+.4f} {probe:08x} {whole:08x}" for entry, (kept, probe, whole) in records.items()}
+        texts = {
+            entry.name: f"{_base_kind(entry.tensor)} {kept:+.4f} {probe:08x} {whole:08x}"
+            for entry, (kept, probe, whole) in records.items()
+        }
         return weight_file(NAME, factors, {"qconvert.update": VERSION, "tensors": json.dumps(texts)})
 
     def write(folder: Path, outcomes: Mapping[Entry, Outcome]) -> None:
@@ -54,9 +58,13 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
     return Epilogue(NAME, side_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
 
 
+def _base_kind(tensor: Tensor) -> str:
+    return "packed" if tensor.parts and tensor.parts.base.packing else "float"
+
+
 def _low_rank(tensor: Tensor) -> LowRank | None:
     """DoRA also rescales rows, but a block's scale carries that by itself."""
-    if not (tensor.parts and tensor.parts.base.packing and tensor.size):
+    if not (tensor.parts and tensor.size):
         return None
     update = getattr(tensor.parts.update, "low_rank", tensor.parts.update)
     return update if isinstance(update, LowRank) and update.shape == tensor.shape else None
@@ -94,7 +102,7 @@ def _recall(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
     written = path.stat().st_mtime_ns
     recalled: dict[str, Tensor] = {}
     for name, text in parse_object(metadata.get("tensors", ""), "its record").items():
-        kept, probe, whole = str(text).split()
+        base_kind, kept, probe, whole = str(text).split()
         stored, left, right = checkpoint.tensors.get(name), factors.get(f"{name}.left"), factors.get(f"{name}.right")
         if not isinstance(stored, Stored) or stored.dtype not in TORCH_NAMES or _probe(stored) != int(probe, 16):
             raise changed
@@ -103,7 +111,7 @@ def _recall(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
             raise changed
         if not (left and right and _fit(stored, left, right) and 0 <= float(kept) <= 2):
             raise ValueError(f"its record of `{name}` is damaged")
-        recalled[name] = _Recalled(stored, left, right, float(kept))
+        recalled[name] = _Recalled(stored, left, right, float(kept), base_kind == "packed")
     return recalled
 
 
@@ -128,7 +136,7 @@ def _checksum(stored: Stored) -> int:
 class _Recalled(Tensor):
     """The stored values, which hold the share `kept` of their update."""
 
-    def __init__(self, stored: Stored, left: Stored, right: Stored, kept: float) -> None:
+    def __init__(self, stored: Stored, left: Stored, right: Stored, kept: float, was_packed: bool) -> None:
         super().__init__(stored.shape, stored.dtype)
         self._stored = stored
 
@@ -136,7 +144,7 @@ class _Recalled(Tensor):
             return LowRank(self.shape, left.width, lambda i: scale * _matrix(left, i), lambda i: _matrix(right, i))
 
         base = Computed(self.shape, self.dtype, Merged(stored, update(-kept)).read_into)
-        base.packing = "quantized"  # before the merge: only such bases are recorded
+        base.packing = "packed" if was_packed else None
         self.parts = Parts(base, update(1), is_exact=False)
 
     def read_into(self, start: int, out: Floats) -> None:
