@@ -7,12 +7,12 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
 from qconvert.checkpoint import Checkpoint
-from qconvert.dtypes import TORCH_NAMES
 from qconvert.formats.json_file import open_input, read_json
+from qconvert.formats.model_config import agree_on_stops, describe_output
 from qconvert.tokenizer import Tokenizer, files
 from qconvert.tokenizer.chat import embedded_templates
 from qconvert.tokenizer.encoders import agreeing_sentencepiece
-from qconvert.tokenizer.reading import GENERATION_CONFIG, token_ids
+from qconvert.tokenizer.reading import GENERATION_CONFIG
 from qconvert.tokenizer.records import TOKEN_FLAGS
 
 SideFiles: TypeAlias = dict[str, bytes | Path]
@@ -26,8 +26,6 @@ _SENTENCE_TRANSFORMERS = (
     "[0-9]_*/config.json", "[0-9]_*/model.safetensors",
 )  # fmt: skip
 
-_PACKING_KEYS = {"quantization_config", "compression_config", "_pre_quantization_dtype"}
-_DRAFT_LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 _PRIVATE_KEYS = {"_name_or_path", "name_or_path", "cache_dir", "token", "hf_token", "use_auth_token", "auth_token"}
 # The model's own words may look like paths: a label such as `/people/person/place_of_birth`.
 _WORDING_KEY = re.compile(r"id2label|label2id|chat_template|added_tokens_decoder|stop_strings|.*_tokens?|prompts")
@@ -45,9 +43,9 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     settings = {name: read_json(path) for name, path in paths.items() if _holds_settings(name)}
 
     edited = {name: without_private_values(content) for name, content in settings.items()}
-    edited["config.json"] = _model_config(checkpoint, dtype)
-    if _generates_text(checkpoint.config):
-        _agree_on_stops(edited["config.json"], edited.get(GENERATION_CONFIG), list(tokenizer.stops))
+    config = edited["config.json"] = without_private_values(checkpoint.config)
+    describe_output(config, checkpoint, dtype)
+    agree_on_stops(config, edited.get(GENERATION_CONFIG), list(tokenizer.stops))
     if files.CONFIG in edited:
         _edit_tokenizer_config(edited[files.CONFIG], checkpoint, tokenizer, "tokenizer.model" in paths)
     if not with_processor:
@@ -94,59 +92,13 @@ def _as_loaders_read_it(path: Path) -> bytes | Path:
     return path
 
 
-def _model_config(checkpoint: Checkpoint, dtype: str) -> dict[str, Any]:
-    config: dict[str, Any] = without_private_values(checkpoint.config)
-    config.pop("quantization", None)  # MLX's spelling
-    _describe_weights(config, TORCH_NAMES[dtype], is_model=True)
-    for part in (config, config.get("text_config")):
-        for key in _DRAFT_LAYER_COUNTS:
-            if isinstance(part, dict) and part.get(key) and not _has_draft_layers(checkpoint):
-                part[key] = 0
-    return config
-
-
-def _describe_weights(value: object, dtype_name: str, is_model: bool) -> None:
-    """At every depth, drop the packing and state the type. transformers 4.51 knows only `torch_dtype`."""
-    if isinstance(value, dict):
-        for key in _PACKING_KEYS:
-            value.pop(key, None)
-        if is_model or "model_type" in value or "torch_dtype" in value:
-            value |= {"dtype": dtype_name, "torch_dtype": dtype_name}
-        for key, item in value.items():
-            _describe_weights(item, dtype_name, key in ("text_config", "vision_config", "audio_config"))
-    elif isinstance(value, list):
-        for item in value:
-            _describe_weights(item, dtype_name, is_model=False)
-
-
-def _has_draft_layers(checkpoint: Checkpoint) -> bool:
-    """transformers drops them when it saves, and keeps their count. They are `mtp.*`, or follow the last layer."""
-    draft = re.compile(
-        rf"(^|\.)(mtp|nextn)|\.layers\.{re.escape(str(checkpoint.text_config.get('num_hidden_layers')))}\."
-    )
-    return any(map(draft.search, checkpoint.tensors))
-
-
-def _generates_text(config: Mapping[str, Any]) -> bool:
-    """Other models use `eos_token_id` in their forward pass, as one number."""
-    decoders = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
-    return any(ending in str(config.get("architectures")) for ending in decoders) and not config.get(
-        "is_encoder_decoder"
-    )
-
-
-def _agree_on_stops(config: dict[str, Any], generation: dict[str, Any] | None, stops: list[int]) -> None:
-    nested = config.get("text_config")
-    for part in (config, generation, nested if isinstance(nested, dict) and "eos_token_id" in nested else None):
-        if stops and part is not None and set(token_ids(part.get("eos_token_id"))) != set(stops):
-            part["eos_token_id"] = stops if len(stops) > 1 else stops[0]
-
-
 def _edit_tokenizer_config(
     settings: dict[str, Any], checkpoint: Checkpoint, tokenizer: Tokenizer, has_sentencepiece: bool
 ) -> None:
     for key in [key for key in settings if key.endswith("_file")]:  # where the files lay when they were loaded
         del settings[key]
+    if tokenizer.add_bos:  # transformers 5 leaves this out, and Ollama's importer then adds no BOS
+        settings.setdefault("add_bos_token", True)
     if has_sentencepiece and "added_tokens_decoder" not in settings:
         # transformers 5 leaves this out, and llama.cpp's converter then takes the chat markers for plain text.
         settings["added_tokens_decoder"] = {
@@ -164,21 +116,19 @@ def _edit_tokenizer_config(
 def _agree_on_templates(
     edited: dict[str, dict[str, Any]], paths: Mapping[str, Path], tokenizer: Tokenizer
 ) -> SideFiles:
-    """Tokenizers and processors look for a template in different files, so each copy must be the one in force."""
-    templates = tokenizer.chat_templates
-    if not templates:
-        return {}
-    entry = tokenizer.chat_template if len(templates) == 1 else None
-    entry = entry or [{"name": name, "template": text} for name, text in templates.items()]
+    """Ollama's importer looks only in the tokenizer's config, and processors everywhere else, so all must agree."""
+    templates, default = tokenizer.chat_templates, tokenizer.chat_template
+    listed = [{"name": name, "template": text} for name, text in templates.items()]
+    # Before chat_template.jinja, a processor had a template of its own, which may be the only one that takes images.
+    is_separate = files.PROCESSOR_TEMPLATE in paths and files.TEMPLATE not in paths
     for name, content in edited.items():
-        if content.get("chat_template") and embedded_templates(paths.get(name, Path(name)), content) != templates:
-            content["chat_template"] = entry if name == files.CONFIG else tokenizer.chat_template
-    # One file that both read, in case the template came from a file that is not carried, or that only one reads.
-    in_tokenizer_config = bool(edited.get(files.CONFIG, {}).get("chat_template"))
-    has_processor = any("processor" in name for name in paths)
-    if tokenizer.chat_template is None or (in_tokenizer_config and (not has_processor or len(templates) > 1)):
+        holds_one = name == files.CONFIG or (content.get("chat_template") and not is_separate)
+        if templates and holds_one and embedded_templates(paths.get(name, Path(name)), content) != templates:
+            content["chat_template"] = listed if name == files.CONFIG and list(templates) != ["default"] else default
+    # A lone chat_template.jinja would hide the other templates of a list.
+    if default is None or is_separate or (len(templates) > 1 and files.TEMPLATE not in paths):
         return {}
-    return {files.TEMPLATE: tokenizer.chat_template.encode(errors="replace")}
+    return {files.TEMPLATE: default.encode(errors="replace")}
 
 
 def _unshadow_processor_parts(edited: dict[str, dict[str, Any]], paths: Mapping[str, Path], base: Path) -> None:

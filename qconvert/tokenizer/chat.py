@@ -29,7 +29,8 @@ def read_templates(folder: Path) -> tuple[dict[str, str], dict[str, Path], list[
     if len({templates.get("default", "").strip() for templates in sources.values()}) > 1:
         message = "different chat templates are in " + " and ".join(f"`{name}`" for name in sources)
         hint = f"keep only the one that you trained with; qconvert takes `{next(iter(sources))}`, as tokenizers do"
-        conflicts.append(Problem("template-conflict", message, hint))
+        # Some releases give their processor a template for images, and their tokenizer one for text.
+        conflicts.append(Problem("template-conflict", message, hint, "error" if named else "warning"))
     return next(iter(sources.values()), {}), paths, conflicts
 
 

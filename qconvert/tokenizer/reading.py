@@ -151,7 +151,10 @@ def _choose_templates(
 ) -> tuple[dict[str, str], dict[str, Path], list[Problem], list[str]]:
     """The templates of the last adapter that has any, or else the base's."""
     found = {folder: result for folder in folders[1:] if (result := read_templates(folder))[0]}
-    templates, paths, conflicts = [*found.values()][-1] if found else read_templates(folders[0])
+    base = read_templates(folders[0])
+    templates, paths, conflicts = [base, *found.values()][-1]
+    if templates == base[0] and files.PROCESSOR_TEMPLATE not in paths and files.PROCESSOR_TEMPLATE in base[1]:
+        paths = base[1]  # training left the template alone, so the base's processor keeps its own
     notes = []
     if any(other != templates for other, _, _ in found.values()):
         notes.append("the adapters have different chat templates: the last one's is used")

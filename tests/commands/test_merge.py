@@ -35,6 +35,22 @@ def test_a_sharded_merge_is_the_trained_model(kind, tmp_path):
     assert relative_error(logits(load(out), model.ids), model.logits) < 1e-4
 
 
+@pytest.mark.parametrize("kind", ["llama", "gemma2", "gemma3", "gemma3-text", "mixtral", "phi4", "qwen2"])
+def test_either_spelling_of_rope_gives_the_bases(kind, tmp_path):
+    def rope(folder):
+        parameters = transformers.AutoConfig.from_pretrained(folder).get_text_config().rope_parameters
+        parameters.get("full_attention", parameters).pop("type", None)
+        return parameters
+
+    base, out = tiny.model(kind).nf4, tmp_path / "out"
+    qconvert.dequantize(base, output=out)
+    assert rope(out) == rope(base)
+    config = json.loads((out / "config.json").read_bytes())
+    del config.get("text_config", config)["rope_parameters"]
+    (out / "config.json").write_text(json.dumps(config))
+    assert rope(out) == rope(base)
+
+
 def test_dequantize_gives_the_base_in_its_compute_type(tmp_path, monkeypatch):
     model = tiny.model("llama")
     monkeypatch.chdir(tmp_path)

@@ -65,7 +65,7 @@ def test_only_known_files_are_carried(base, adapter):
         "LICENSE", "chat_template.jinja", "config.json", "generation_config.json", "model.safetensors",
         "preprocessor_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
     }  # fmt: skip
-    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+    for name in ("tokenizer.json", "tokenizer.model", "chat_template.jinja"):
         assert (out / name).read_bytes() == (base / name).read_bytes()
 
 
@@ -138,12 +138,28 @@ def test_no_copy_of_the_bases_template_shadows_the_trained_one(saved_as, base, a
     assert copies | {(out / "chat_template.jinja").read_text()} == {TRAINED}
 
 
+def test_a_processor_keeps_its_own_template_if_training_changed_none(base, adapter):
+    copy_tokenizer(base, adapter)
+    (base / "chat_template.jinja").rename(adapter / "chat_template.jinja")
+    edit_json(base / "tokenizer_config.json", chat_template=tiny_tokenizers.GEMMA_CHAT)
+    edit_json(base / "chat_template.json", chat_template="for images")
+    out = merged(adapter)
+    assert read(out / "chat_template.json")["chat_template"] == "for images"
+    assert read(out / "tokenizer_config.json")["chat_template"] == tiny_tokenizers.GEMMA_CHAT
+
+
+def test_ollamas_importer_finds_the_template_and_the_bos_flag(base, adapter):
+    edit_json(base / "tokenizer_config.json", add_bos_token=...)
+    settings = read(merged(adapter) / "tokenizer_config.json")
+    assert (settings["chat_template"], settings["add_bos_token"]) == (tiny_tokenizers.GEMMA_CHAT, True)
+
+
 def test_the_bases_sentencepiece_file_joins_a_tokenizer_that_agrees(base, adapter):
     copy_tokenizer(base, adapter)
     edit_json(adapter / "tokenizer_config.json", added_tokens_decoder=...)
     out = merged(adapter)
     assert (out / "tokenizer.model").read_bytes() == (base / "tokenizer.model").read_bytes()
-    assert read(out / "tokenizer_config.json") == read(base / "tokenizer_config.json")
+    assert read(out / "tokenizer_config.json").items() >= read(base / "tokenizer_config.json").items()
 
 
 def test_the_bases_sentencepiece_file_is_left_if_a_token_was_renamed(base, adapter):
