@@ -53,7 +53,7 @@ class Epilogue:
 
     name: str
     nbytes: int
-    write: Callable[[Path, Mapping[Entry, Outcome]], None]  # given the folder that holds the weights
+    write: Callable[[Path, Mapping[Entry, Outcome], int | None], None]  # given the weights' folder, and the threads
 
 
 @dataclass(frozen=True)

@@ -31,14 +31,17 @@ class DoraUpdate(Tensor):
         self._base.read_into(start, base)
         out -= base
 
+    def row_gain(self) -> Floats:
+        """What each row of the base ends up multiplied by."""
+        return self._carried(0, by_column=False)
+
     def read_merged_into(self, start: int, out: Floats) -> None:
         rows, first = slice(start, start + len(out)), self._terms[0]
         if len(self._terms) == 1 and first.weight == 1 and first.magnitude and not first.by_column:
             # The usual case needs no other pass: a tile holds all that its rows' lengths depend on.
             self._unscaled[0].read_into(start, out)
-            out *= _ratio(recent(first.magnitude, first.magnitude.array)[rows], np.einsum("ij,ij->i", out, out))[
-                :, None
-            ]
+            magnitudes = recent(first.magnitude, first.magnitude.array)[rows]
+            out *= _ratio(magnitudes, np.einsum("ij,ij->i", out, out))[:, None]
             return
         self._base.read_into(start, out)
         for by_column in {term.by_column for term in self._terms if term.magnitude}:

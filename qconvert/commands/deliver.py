@@ -58,7 +58,7 @@ def deliver(
                     shutil.copyfile(content, staging / name)
             outcomes = run(plan.files, staging, options.get("threads"), options.get("progress"), keep_update)
             if plan.epilogue:
-                plan.epilogue.write(staging, outcomes)
+                plan.epilogue.write(staging, outcomes, options.get("threads"))
             for file in checkpoint.files:
                 file.check_unchanged()
             refuse_errors(check(staging))

@@ -1,7 +1,8 @@
 """`qconvert.update`: what a merged folder remembers of its update, so that quantizing it later can keep it too.
 
 The file is safetensors under a name that no loader looks for. For each merged tensor K it holds `K.left`
-[matrices, rows, rank] and `K.right` [matrices, rank, width] in bf16, and its metadata has the format's version and,
+[matrices, rows, rank] and `K.right` [matrices, rank, width] in bf16. With DoRA, `K.gain` [rows] holds what the base's
+rows were multiplied by before `left @ right` was added. The metadata has the format's version and,
 for each K: whether its base was packed, the share of the update that the 16-bit weights hold, and two checksums
 of those weights.
 """
@@ -12,6 +13,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
+
+from qconvert.adapters.dora import DoraUpdate
 from qconvert.checkpoint import Checkpoint
 from qconvert.dtypes import TORCH_NAMES, Bytes, Floats
 from qconvert.errors import Refusal
@@ -19,6 +23,7 @@ from qconvert.formats.json_file import parse_object
 from qconvert.formats.safetensors import read_header, weight_file
 from qconvert.formats.stored import Stored
 from qconvert.lowrank import LowRank, Merged
+from qconvert.memory import recent
 from qconvert.plan import Entry, Epilogue, Outcome, WeightFile
 from qconvert.tensor import Parts, Tensor, pieces
 from qconvert.views import Computed
@@ -35,6 +40,9 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
     if not updates:
         return None
     factors = [factor for entry, update in updates.items() for factor in _factor_entries(entry.name, update)]
+    for entry in updates:
+        if entry.tensor.parts and isinstance(dora := entry.tensor.parts.update, DoraUpdate):
+            factors.append(Entry(f"{entry.name}.gain", _gain_of(dora), "F32"))
 
     def side_file(records: Mapping[Entry, tuple[float, int, int]]) -> WeightFile:
         # Fields of fixed width, so that the plan knows the file's size.
@@ -44,7 +52,7 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
         }
         return weight_file(NAME, factors, {"qconvert.update": VERSION, "tensors": json.dumps(texts)})
 
-    def write(folder: Path, outcomes: Mapping[Entry, Outcome]) -> None:
+    def write(folder: Path, outcomes: Mapping[Entry, Outcome], threads: int | None) -> None:
         from qconvert.executor import run
 
         written = {name: tensor for file in files for name, tensor in read_header(folder / file.name)[0].items()}
@@ -53,7 +61,7 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
             outcome = outcomes[entry]
             kept = 1 if outcome.tally.kept is None else min(max(outcome.tally.kept, 0), 2)
             records[entry] = kept, _probe(written[entry.name]), outcome.checksum
-        run([side_file(records)], folder, 1, None, keep_update=False)
+        run([side_file(records)], folder, threads, None, keep_update=False)
 
     return Epilogue(NAME, side_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
 
@@ -63,11 +71,14 @@ def _base_kind(tensor: Tensor) -> str:
 
 
 def _low_rank(tensor: Tensor) -> LowRank | None:
-    """DoRA also rescales rows, but a block's scale carries that by itself."""
     if not (tensor.parts and tensor.size):
         return None
-    update = getattr(tensor.parts.update, "low_rank", tensor.parts.update)
+    update = tensor.parts.update.low_rank if isinstance(tensor.parts.update, DoraUpdate) else tensor.parts.update
     return update if isinstance(update, LowRank) and update.shape == tensor.shape else None
+
+
+def _gain_of(dora: DoraUpdate) -> Tensor:
+    return Computed((dora.rows,), "F32", lambda _, out: np.copyto(out, dora.row_gain()))
 
 
 def _factor_entries(name: str, update: LowRank) -> list[Entry]:
@@ -109,13 +120,16 @@ def _recall(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
         # The side file is written last, so only a shard that is newer needs reading in full.
         if stored.file.modified > written and _checksum(stored) != int(whole, 16):
             raise changed
-        if not (left and right and _fit(stored, left, right) and 0 <= float(kept) <= 2):
+        gain = factors.get(f"{name}.gain")
+        if not (left and right and _fit(stored, left, right, gain) and 0 <= float(kept) <= 2):
             raise ValueError(f"its record of `{name}` is damaged")
-        recalled[name] = _Recalled(stored, left, right, float(kept), base_kind == "packed")
+        recalled[name] = _Recalled(stored, left, right, gain, float(kept), base_kind == "packed")
     return recalled
 
 
-def _fit(stored: Stored, left: Stored, right: Stored) -> bool:
+def _fit(stored: Stored, left: Stored, right: Stored, gain: Stored | None) -> bool:
+    if gain and (gain.shape, gain.dtype) != ((stored.rows,), "F32"):
+        return False
     count, rank = stored.rows // max(1, stored.matrix_rows), left.width
     shapes = (count, stored.matrix_rows, rank), (count, rank, stored.width)
     return (left.shape, right.shape) == shapes and left.dtype == right.dtype == "BF16" and left.size * right.size > 0
@@ -136,12 +150,26 @@ def _checksum(stored: Stored) -> int:
 class _Recalled(Tensor):
     """The stored values, which hold the share `kept` of their update."""
 
-    def __init__(self, stored: Stored, left: Stored, right: Stored, kept: float, was_packed: bool) -> None:
+    def __init__(
+        self, stored: Stored, left: Stored, right: Stored, gain: Stored | None, kept: float, was_packed: bool
+    ) -> None:
         super().__init__(stored.shape, stored.dtype)
         self._stored = stored
 
-        def update(scale: float) -> LowRank:
-            return LowRank(self.shape, left.width, lambda i: scale * _matrix(left, i), lambda i: _matrix(right, i))
+        def update(scale: float) -> Tensor:
+            product = LowRank(self.shape, left.width, lambda i: scale * _matrix(left, i), lambda i: _matrix(right, i))
+            if gain is None:
+                return product
+
+            def fill(start: int, out: Floats) -> None:
+                """values = gain * base + product, so values - base = ((gain - 1) * values + product) / gain."""
+                gains = recent(gain, gain.array)[start : start + len(out), None]
+                stored.read_into(start, out)
+                out *= scale * (gains - 1)
+                product.read_into(start, out, add=True)
+                out /= np.where(gains == 0, np.inf, gains)
+
+            return Computed(self.shape, "F32", fill)
 
         base = Computed(self.shape, self.dtype, Merged(stored, update(-kept)).read_into)
         base.packing = "packed" if was_packed else None
