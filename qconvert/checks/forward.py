@@ -106,16 +106,16 @@ def _run_reference(
     if rows and rows != model.get_input_embeddings().num_embeddings:
         model.resize_token_embeddings(rows, mean_resizing=False)
     names = [f"adapter{number}" for number in range(len(expected.adapter_folders))]
-    model = peft.PeftModel.from_pretrained(model, expected.adapter_folders[0], names[0])
+    adapted: Any = peft.PeftModel.from_pretrained(model, expected.adapter_folders[0], names[0])
     for name, folder in zip(names[1:], expected.adapter_folders[1:], strict=True):
-        model.load_adapter(folder, name)
-    model.base_model.set_adapter(names)
-    for layer in model.modules():
+        adapted.load_adapter(folder, name)
+    adapted.base_model.set_adapter(names)
+    for layer in adapted.modules():
         for name, weight in zip(names, weights, strict=False) if isinstance(layer, LoraLayer) else ():
             layer.set_scale(name, weight)
-    trained = _logits(model, prompts)
-    with model.disable_adapter():
-        return trained, _logits(model, prompts)
+    trained = _logits(adapted, prompts)
+    with adapted.disable_adapter():
+        return trained, _logits(adapted, prompts)
 
 
 def _load(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
@@ -123,8 +123,8 @@ def _load(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
     import transformers
 
     classes = checkpoint.config.get("architectures")
-    loader = getattr(transformers, classes[0]) if classes else transformers.AutoModelForCausalLM
-    if classes and not issubclass(loader, transformers.PreTrainedModel):
+    loader: Any = getattr(transformers, classes[0]) if classes else transformers.AutoModelForCausalLM
+    if classes and transformers.PreTrainedModel not in loader.__mro__:
         raise TypeError(f"`{classes[0]}` is not a model class")
     is_small = sum(tensor.size for tensor in checkpoint.tensors.values()) <= _FLOAT32_WEIGHTS
     options |= {

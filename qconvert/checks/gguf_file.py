@@ -1,11 +1,11 @@
 """What llama.cpp needs of a GGUF whose structure is sound. No vocabulary is decoded here."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 
-from qconvert.checks.gguf_layout import ARCHITECTURES, Layout
-from qconvert.checks.shapes import misshapen
-from qconvert.errors import Problem, fold_names
+from qconvert.checks.gguf_layout import ARCHITECTURES, Layout, Shape
+from qconvert.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
 
 TOKENS = "tokenizer.ggml.tokens"
@@ -105,7 +105,7 @@ def _vocabulary(model: Gguf) -> Iterator[Problem]:
             message, symptom = f"`{key}` names no token", "bad special token"
             yield Problem("token-id", message, _CONVERT, "warning", f"under {count:,}", f"{token:,}", symptom)
     embedding = model.tensors.get("token_embd.weight")
-    if embedding and embedding.rows != count and metadata.get("general.architecture") in ARCHITECTURES:
+    if embedding and embedding.rows != count and str(metadata.get("general.architecture")) in ARCHITECTURES:
         check = "tokens-exceed-rows" if count > embedding.rows else "vocabulary-size"
         message = "the embedding does not have one row for each token"
         symptom = "check_tensor_dims: tensor 'token_embd.weight' has wrong shape"
@@ -133,10 +133,25 @@ def _tensors(model: Gguf) -> Iterator[Problem]:
             yield Problem("mtp-without-tensors", message, _CONVERT, symptom=symptom)
         else:
             yield Problem("missing-tensor", f"it lacks {fold_names(absent)}", _CONVERT, symptom=symptom)
-    yield from misshapen(expected.items(), model.tensors, _CONVERT, "check_tensor_dims: tensor has wrong shape")
+    yield from _misshapen(model, expected)
     if extra := [name for name in model.tensors if _block(name) >= layout.blocks]:
         message = f"{fold_names(extra)} lie beyond the {layout.blocks} blocks that the metadata counts"
         yield Problem("extra-tensor", message, _CONVERT, symptom="done_getting_tensors: wrong number of tensors")
+
+
+def _misshapen(model: Gguf, expected: dict[str, Shape]) -> Iterator[Problem]:
+    groups: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for name, shape in expected.items():
+        if name in model.tensors and not _fits(found := model.tensors[name].shape, shape):
+            groups[" x ".join("any" if size is None else str(size) for size in shape), show_shape(found)].append(name)
+    for shapes, names in list(groups.items())[:8]:
+        message = f"the shape of {fold_names(names)} disagrees with the metadata"
+        symptom = f"check_tensor_dims: tensor '{names[0]}' has wrong shape"
+        yield Problem("tensor-shape", message, _CONVERT, "error", *shapes, symptom)
+
+
+def _fits(found: tuple[int, ...], expected: Shape) -> bool:
+    return len(found) == len(expected) and all(want in (None, size) for size, want in zip(found, expected, strict=True))
 
 
 def _block(name: str) -> int:

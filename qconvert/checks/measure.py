@@ -1,7 +1,7 @@
 """The sums that compare an output's tensor with its base and update."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -107,14 +107,12 @@ class Pool:
         return (member.name for member in self.members)
 
 
-def measure(pairs: Iterable[Pair], quick: bool, threads: int | None, progress: Progress | None) -> list[Measure]:
+def measure(pairs: Sequence[Pair], quick: bool, threads: int | None, progress: Progress | None) -> list[Measure]:
     """Each pair is (output, expected). With `quick`, only a few rows of each tensor are read."""
     measures = {}
-    for pair in (pairs := list(pairs)):
-        parts = pair.second.parts
-        measures[pair.name] = Measure(
-            pair.name, pair.first, parts.base if parts else pair.second, parts and parts.update
-        )
+    for pair in pairs:
+        base, update = (parts.base, parts.update) if (parts := pair.second.parts) else (pair.second, None)
+        measures[pair.name] = Measure(pair.name, pair.first, base, update)
     for pair, tile in over_tiles(pairs, lambda p, a, b: _tile(measures[p.name], a, b), threads, progress, quick):
         whole = measures[pair.name]
         whole.tally += tile.tally
@@ -127,7 +125,7 @@ def measure(pairs: Iterable[Pair], quick: bool, threads: int | None, progress: P
     return [whole for whole in measures.values() if whole.count]
 
 
-def row_products(first: Floats, second: Floats) -> NDArray[np.float64]:
+def _row_products(first: Floats, second: Floats) -> NDArray[np.float64]:
     products: NDArray[np.float64] = np.einsum("ij,ij->i", first, second).astype(np.float64)
     return products
 
@@ -142,16 +140,16 @@ def read_tile(tensor: Tensor, start: int, stop: int, purpose: str) -> Floats:
 def _tile(whole: Measure, start: int, stop: int) -> Measure:
     tile = Measure(whole.name, whole.output, whole.base, whole.update)
     change = read_tile(whole.output, start, stop, "compared first")
-    energies = row_products(change, change)
+    energies = _row_products(change, change)
     tile.count, tile.energy = change.size, float(energies.sum())
     if rounding.block_error(whole.stored_as) and (sampled := energies[::16].sum()):
         tile.peak_energy = float(rounding.peak_energy(change[::16]) * tile.energy / sampled)
     change -= read_tile(whole.base, start, stop, "compared second")
-    changes = row_products(change, change)
+    changes = _row_products(change, change)
     tile.change_energy = float(changes.sum())
     if whole.update:
         update = read_tile(whole.update, start, stop, "compared second")
-        arrived, energy = rows = np.stack([row_products(change, update), row_products(update, update)])
+        arrived, energy = rows = np.stack([_row_products(change, update), _row_products(update, update)])
         tile.tally = Tally(float(arrived.sum()), float(energy.sum()))
         tile.independent = max(0.0, float((changes * energy - arrived**2).sum())) / max(1, whole.output.width - 1)
         tile.by_row = rows @ rows.T

@@ -40,7 +40,7 @@ def find(folder: Path) -> Path | None:
 def read_bundle(path: Path) -> Bundle:
     bundle = Bundle()
     if path.suffix.lower() == ".txt":
-        symptom = "no Modelfile or safetensors files found"
+        symptom = "no Modelfile or safetensors files found; run in this folder, Ollama silently imports the GGUF alone"
         message = f"the Modelfile is named `{path.name}`, and `ollama create` looks for `{NAME}`"
         bundle.problems.append(Problem("modelfile-name", message, f"rename it to `{NAME}`", symptom=symptom))
     try:

@@ -21,6 +21,7 @@ _INCIDENTAL = re.compile(
     r"|_name_or_path|_attn_implementation\w*|inference_mode)$|^(text_config\.)?eos_token_id$"
     r"|^(general\.(?!architecture)|quantize\.|split\.|qconvert\.)"
 )
+_OLD_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 _SHOWN = 60
 
 
@@ -53,7 +54,8 @@ def _config(subject: Subject, as_gguf: bool, is_projector: bool) -> dict[str, An
         converted = (families.projector if is_projector else families.convert)(subject.model)
         return {"general.architecture": converted.architecture, **converted.metadata}
     owner = subject.model or subject.adapter
-    config = dict(_flatten(owner.config if owner else {}))
+    flat = dict(_flatten(owner.config if owner else {}))
+    config = {key: value for key, value in flat.items() if flat.get(f"text_config.{key}") != value}  # no mere copies
     # PEFT saves these from sets, in any order.
     sets = ("target_modules", "target_parameters", "modules_to_save")
     return config | {key: sorted(map(str, config[key])) for key in sets if isinstance(config.get(key), list)}
@@ -84,11 +86,26 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in config.items():
+    for key, value in _with_one_rope(config).items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:  # null and absent mean the same
             yield prefix + key, value
+
+
+def _with_one_rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
+    """transformers 5 renamed the RoPE settings, and a config may hold both spellings."""
+    if isinstance(config.get("rope_parameters"), dict):
+        return {key: value for key, value in config.items() if key not in _OLD_ROPE}
+    if "rope_theta" not in config or "rope_type" in config:  # nothing to rename, or this is the new section
+        return config
+    scaling = config.get("rope_scaling")
+    rope = {
+        "rope_type": "default",
+        "rope_theta": config["rope_theta"],
+        **(scaling if isinstance(scaling, dict) else {}),
+    }
+    return {**config, "rope_parameters": rope, "rope_theta": None, "rope_scaling": None}
 
 
 def _differences(

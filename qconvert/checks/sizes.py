@@ -15,6 +15,7 @@ from qconvert.tensor import Tensor
 
 _BYTES_PER_TOKEN = 45  # of a GGUF's vocabulary and merges: 36 for SmolLM2, 60 for Gemma 4
 _BATCH = 512  # llama.cpp's default: a sliding window's cache and the logits each have room for this many tokens
+_CELLS = 256  # a cache holds a multiple of this many tokens
 _CONFIG_KEYS = {
     "block_count": "num_hidden_layers", "embedding_length": "hidden_size",
     "attention.head_count": "num_attention_heads", "attention.head_count_kv": "num_key_value_heads",
@@ -56,14 +57,10 @@ def serving(metadata: Mapping[str, Any], tokens: int, stored_as: str, weights: i
     """Weights, a 16-bit cache for one sequence, and the logits of one batch. None without attention layers."""
     layout = Layout(metadata, {})
     layers = [layout.attention(block) for block in range(min(layout.blocks, 1 << 12))]
-    cache = sum(
-        2
-        * layer.kv_heads
-        * (layer.key_size + layer.value_size)
-        * min(context, layer.window + _BATCH if layer.window else context)
-        for layer in layers
-        if layer.has_cache
-    )
+    cache = 0
+    for layer in (layer for layer in layers if layer.has_cache):
+        cells = min(context, layer.window + _BATCH) if layer.window else context
+        cache += 2 * layer.kv_heads * (layer.key_size + layer.value_size) * (cells + -cells % _CELLS)
     if not cache:
         return None
     return Serving(

@@ -21,6 +21,7 @@ _WHOLE = 0.1  # an update within this of 1 has arrived
 _ABSENT = 0.02
 _ROUNDING_LIMIT = 1.35  # of the median tensor's `rest`; an imatrix adds a tenth
 _OTHER_MODEL = 0.35  # a rest this large, over the weights' size, is no quantization of them
+_GAP_OF_4_BITS, _GAP_OF_8_BITS = (0.05, 0.16), (0.004, 0.04)  # NF4's is 9%, int8's 1% and FP8's 2.6%
 _SAMPLED_WEIGHTS = 1 << 21
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 
@@ -81,8 +82,10 @@ def _judge_rest(measures: Sequence[Measure], adapted: Sequence[Measure]) -> list
                 return [
                     Problem("wrong-base", message, "give the base that it was made from", found="a gap of " + found)
                 ]
-            if 0.05 < size < 0.16:
-                return [_sibling(any(m.base.packing for m in layers), found)]
+            packing = next((m.base.packing for m in layers if m.base.packing), "")
+            least, most = _GAP_OF_8_BITS if packing.endswith("8") else _GAP_OF_4_BITS
+            if least < size < most:
+                return [_sibling(bool(packing), found)]
     if changed := [m for m in measures if _is_changed(m)]:
         message = f"neither the update nor rounding explains the values of {fold_names(m.name for m in changed)}"
         hint = "another adapter or further training changed them: give every adapter, and the base that was really used"
@@ -103,10 +106,10 @@ def _is_changed(measure: Measure) -> bool:
 
 def _sibling(base_is_packed: bool, found: str) -> Problem:
     if base_is_packed:
-        message = "it was made from the 16-bit sibling of this packed base"
+        message = "it seems to be made from the 16-bit sibling of this packed base"
         hint = "that is better on general text, and further from what was trained; to accept it, give that `--base`"
     else:
-        message = "it was made from a 4-bit sibling of this base"
+        message = "it seems to be made from a 4-bit sibling of this base"
         hint = "that reproduces QLoRA training; to accept it, give that `--base`, or add `--simulate-nf4`"
     return Problem("sibling-base", message, hint, expected="weights equal to the base's", found=f"a gap of {found}")
 
@@ -136,27 +139,35 @@ class _Update:
         elif is_absent and everything.is_within(1, 1, _ABSENT):
             message = "the update is too small, beside the noise in these tensors, to tell whether it was merged"
             yield self._problem("merge-unproven", message, "verify a file of a finer type, on its own base", True)
-        elif is_absent and self._range(everything, 1)[0] > _WHOLE:
+        elif is_absent and max(everything.kept, _ABSENT) < self._range(everything, 1)[0] / 2:
             yield self._problem("not-merged", "the adapter's update is not in these weights", _AGAIN)
         elif skipped := self._skipped():
             yield self._problem("layers-skipped", f"the update is absent from {fold_names(skipped)}", _AGAIN)
         elif astray := self._astray():
             yield self._scale(astray)
         elif not everything.is_within(1, 1, _WHOLE):
-            yield self._rounded()
+            yield self._rounded(everything)
+        elif lossy := [
+            member for group in self._levels[-1] if not group.is_within(1, 1, 0.2) for member in group.members
+        ]:
+            yield self._rounded(Pool(lossy))  # one type's loss can hide behind another's excess
 
     def _problem(self, check: str, message: str, hint: str, is_warning: bool = False) -> Problem:
         found = f"{self._all.kept:.3f} +/- {self._all.noise:.3f}"
         return Problem(check, message, hint, "warning" if is_warning else "error", "update kept of 1", found)
 
-    def _rounded(self) -> Problem:
-        types = sorted({member.stored_as for member in self._all.members})
-        change = "lost part of" if self._all.kept < 1 else "inflated"
-        if all(dtype in NUMPY_TYPES for dtype in types):  # the merge itself is right
-            hint = "merge with `--dtype f16` or `--dtype f32`, or go straight to `qconvert gguf`"
-            return self._problem("lost-in-rounding", f"rounding to 16 bits {change} the update", hint, True)
+    def _rounded(self, pool: Pool) -> Problem:
+        types = sorted({member.stored_as for member in pool.members})
+        change = "lost part of" if pool.kept < 1 else "inflated"
+        is_float, is_absent = all(dtype in NUMPY_TYPES for dtype in types), _is_absent(self._all.members)
+        message = f"rounding to {'16 bits' if is_float else ' and '.join(types)} {change} the update"
+        message += ", if it was merged at all" if is_absent else ""
+        message += "" if pool is self._all else f": those tensors keep {pool.kept:.2f}"
         hint = "`qconvert gguf --base BASE --adapter ADAPTER` keeps it whole in the same types"
-        return self._problem("lost-in-rounding", f"rounding to {' and '.join(types)} {change} the update", hint)
+        if is_float:
+            hint = "merge with `--dtype f32`, or go straight from the adapter with `qconvert gguf`"
+        # The nearest 16-bit values are a right merge, and no tool does better in that type.
+        return self._problem("lost-in-rounding", message, hint, is_warning=is_float and not is_absent)
 
     def _scale(self, astray: Pool) -> Problem:
         names = set(astray.names())
@@ -223,7 +234,7 @@ class _Update:
         members = self._all.members
         if any(member.output.packing for member in members):
             return any(m.change_energy > 1e-5 * m.energy or not Pool([m]).is_within(0, 0, 0.002) for m in members)
-        if self._all.is_within(1, 1, _WHOLE) and not self._is_sibling:
+        if not self._is_sibling and self._fits(self._all, 1):
             return False
         sums, count = np.zeros((3, 3)), 0
         for member in members:
