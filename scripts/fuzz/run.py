@@ -46,7 +46,7 @@ def _instrumented_targets():
 def _words() -> list[str]:
     """The short strings in the package's source, among which is every key that it looks for."""
     source = "".join(path.read_text("utf-8") for path in sorted(PACKAGE.rglob("*.py")))
-    return sorted(set(re.findall(r'"([\w.-]{2,40})"', source)))
+    return sorted(set(re.findall(r'"([\w.-]{2,50})"', source)))
 
 
 def main():
@@ -105,7 +105,12 @@ def main():
 
     resource.setrlimit(resource.RLIMIT_AS, (MEMORY_BYTES, MEMORY_BYTES))
     signal.signal(signal.SIGPROF, _too_slow)
-    flags = [f"-max_len={max(4096, 2 * max(map(len, seeds)))}", "-timeout=3600", f"-artifact_prefix={findings}/"]
+    flags = [
+        f"-max_len={max(4096, 2 * max(map(len, seeds)))}",
+        "-timeout=3600",
+        "-report_slow_units=3600",
+        f"-artifact_prefix={findings}/",
+    ]
     atheris.Setup([sys.argv[0], str(corpus), *flags], test_one, custom_mutator=mutate)
     started = time.process_time()
     atheris.Fuzz()

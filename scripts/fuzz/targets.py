@@ -1,10 +1,13 @@
 """Each parser of ours, as a function of bytes with seeds of our own. A parser may only succeed or raise `Refusal`."""
 
 import json
+import os
 import shutil
 import struct
+import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
@@ -248,13 +251,17 @@ _SETTINGS = ("base/config.json", "base/generation_config.json", f"base/{_INDEX}"
 
 
 def _settings(data: bytes, folder: Path) -> None:
-    """The tiny golden model's configs and index, through the planning of a whole command."""
+    """The tiny golden model's configs and index, through one of the commands, as far as headers take it."""
     if not (folder / "base").exists():
         shutil.copytree(TINY, folder, dirs_exist_ok=True)
         (folder / "base/model.safetensors").rename(folder / "base/model-00001-of-00001.safetensors")
     if _save_json_files(data, _SETTINGS, folder):
-        command = (qconvert.merge, qconvert.gguf)[len(data) % 2]
-        command(base=folder / "base", adapters=[folder / "adapter"], output=folder / "out", dry_run=True)
+        base, adapter = folder / "base", folder / "adapter"
+        writing = {"base": base, "adapters": [adapter], "output": folder / "out", "dry_run": True}
+        commands = [partial(command, **writing) for command in (qconvert.merge, qconvert.gguf)]
+        commands += [partial(qconvert.verify, path, quick=True) for path in (base, adapter)]
+        commands += [partial(qconvert.inspect, path) for path in (base, adapter)]
+        commands[len(data) % len(commands)]()
 
 
 def _settings_seeds() -> list[bytes]:
@@ -262,7 +269,41 @@ def _settings_seeds() -> list[bytes]:
     names = read_header(TINY / "base/model.safetensors")[0]
     files[f"base/{_INDEX}"] = {"metadata": {}, "weight_map": dict.fromkeys(names, "model-00001-of-00001.safetensors")}
     (seed,) = as_json(files)
-    return [seed, seed + b" "]
+    return [seed + b" " * count for count in range(6)]
+
+
+@cache
+def _tiny_gguf() -> tuple[dict[str, object], dict[str, object]]:
+    """The golden model's metadata, and the type and shape of each tensor."""
+    with tempfile.TemporaryDirectory() as folder:
+        model = read_gguf(Path(qconvert.gguf(TINY / "base", output=Path(folder, "tiny.gguf"), threads=1).output))
+        tensors = {name: [tensor.dtype, *tensor.shape] for name, tensor in model.tensors.items()}
+        metadata = dict(model.metadata)
+        del model  # which closes its file
+    return metadata, tensors
+
+
+def _gguf_model(data: bytes, folder: Path) -> None:
+    """A well-formed GGUF whose keys and tensors are any at all, through the commands that take one."""
+    try:
+        described = json.loads(data)
+        metadata = {key: value for key, value in _tiny_gguf()[0].items() if key in _LONG_KEYS} | described["metadata"]
+        entries = [Entry(name, views.zeros(shape), kind) for name, (kind, *shape) in described["tensors"].items()]
+        file = gguf_writer.weight_file("model.gguf", entries, metadata)
+        os.truncate(path := saved(file.header, folder / file.name), min(file.nbytes, 1 << 24))
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError):
+        return  # it describes no file
+    bundle = partial(qconvert.ollama, output=folder / "out", dry_run=True)
+    (partial(qconvert.verify, quick=True), qconvert.inspect, bundle)[len(data) % 3](path)
+
+
+_LONG_KEYS = [f"tokenizer.ggml.{name}" for name in ("tokens", "token_type", "merges")]
+
+
+def _gguf_model_seeds() -> list[bytes]:
+    metadata, tensors = _tiny_gguf()
+    (seed,) = as_json({"metadata": {k: v for k, v in metadata.items() if k not in _LONG_KEYS}, "tensors": tensors})
+    return [seed + b" " * count for count in range(3)]
 
 
 TARGETS = {
@@ -275,4 +316,5 @@ TARGETS = {
     "template": Target(_template, _template_seeds),
     "tokenizer": Target(_tokenizer, _tokenizer_seeds, is_json=True),
     "settings": Target(_settings, _settings_seeds, is_json=True),
+    "gguf-model": Target(_gguf_model, _gguf_model_seeds, is_json=True),
 }

@@ -131,3 +131,8 @@ def test_a_mount_point_as_the_output(home):
     )
     assert done.returncode == 0, done.stderr
     assert "model.safetensors" in done.stdout and "partial" not in done.stdout
+
+
+def test_a_full_drive_under_the_kernel_cache(home):
+    done = on_a_drive("size=4k", "export NUMBA_CACHE_DIR=drive/cache && q merge -o out")
+    assert done.returncode == 0, done.stderr
