@@ -10,7 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import numpy as np
 import pytest
-from huggingface_hub import constants
+from huggingface_hub import constants, file_download
 from safetensors.numpy import load_file
 
 import qconvert
@@ -79,6 +79,7 @@ def hub(tmp_path, monkeypatch):
     }
     for name, value in settings.items():
         monkeypatch.setattr(constants, name, value)
+        monkeypatch.setattr(file_download, name, value, raising=False)  # old releases keep copies
     monkeypatch.chdir(tmp_path)
     write_base(server.root / "org/base/main", sharded=True)
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()
