@@ -96,12 +96,18 @@ def _from_go(template: str, vocabulary: Vocabulary, architecture: str) -> Chat:
     """The user's own Go template, as it is."""
     if _forces_renderer(architecture):
         raise refusal("ollama-template", "Ollama ignores TEMPLATE for Gemma 4", "leave out `--template`")
-    writes_bos = bool(vocabulary.bos) and re.sub(r"\{\{.*?\}\}|\s", "", template, flags=re.S).startswith(vocabulary.bos)
+    writes_bos = bool(vocabulary.bos) and re.sub(r"\{\{[^{}]*\}\}|\s", "", template).startswith(vocabulary.bos)
+    endings = re.findall(r"\.(?:Response|Content)[\s-]*\}\}\s*([^{]*)", template)
+    stops = [token for token in vocabulary.markers if token.strip() and any(e.startswith(token) for e in endings)]
     takes_system = bool(re.search(r"\.(System|Messages)\b", template))
-    return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos and not writes_bos, takes_system)
+    return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos and not writes_bos, takes_system, stops)
 
 
 def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str) -> Chat:
+    takes_text, takes_parts = (
+        marker(0, "user") in (replace(jinja, in_parts=in_parts)(probe("u")) or "").upper() for in_parts in (False, True)
+    )
+    jinja = replace(jinja, in_parts=takes_parts and not takes_text)
     jinja.render(probe("u"))  # a template that fails on this is refused with its own error
     notes = []
     if jinja(probe("su")) is None:

@@ -28,8 +28,8 @@ class Message:
     calls: tuple[Call, ...] = ()
     answers: Call | None = None  # the call that a tool's message is the result of
 
-    def for_jinja(self) -> Json:
-        fields: Json = {"role": self.role, "content": self.text}
+    def for_jinja(self, in_parts: bool = False) -> Json:
+        fields: Json = {"role": self.role, "content": [{"type": "text", "text": self.text}] if in_parts else self.text}
         if self.thinking:
             fields["reasoning_content"] = self.thinking
         if self.calls:
@@ -118,6 +118,7 @@ class Jinja:
 
     templates: Mapping[str, str]  # by name: `default`, and `tool_use` for conversations with tools
     special_tokens: Mapping[str, str]
+    in_parts: bool = False  # some processors' templates take a message's content only as a list
     system_in_user: bool = False  # stand in for a template that has no system role
     date_formats: set[str] = field(default_factory=set)  # that the template has asked for so far
     # One rendering is bounded by the sandbox; this bounds the few hundred that probing takes.
@@ -139,8 +140,9 @@ class Jinja:
 
         def strftime_now(pattern: str) -> str:
             pattern = re.sub(r"%[-_^#0-9]{2,}", "%", pattern[:100])  # a field can be any width
+            today = conversation.today.strftime(pattern)
             self.date_formats.add(pattern)
-            return conversation.today.strftime(pattern)
+            return today
 
         messages = conversation.messages
         if self.system_in_user and conversation.system and messages[1].role == "user":
@@ -153,4 +155,4 @@ class Jinja:
         }
         toggle = {} if conversation.think is None else {"enable_thinking": conversation.think}
         template = self.templates["tool_use" if conversation.tools and "tool_use" in self.templates else "default"]
-        return render(template, [message.for_jinja() for message in messages], **variables, **toggle)
+        return render(template, [message.for_jinja(self.in_parts) for message in messages], **variables, **toggle)

@@ -174,7 +174,7 @@ class _Samples:
             if len(today := conversation.today.strftime(pattern)) >= 4 and today in text:
                 self.date_formats += [pattern] * (pattern not in self.date_formats)
                 text = text.replace(today, hole(f"date{self.date_formats.index(pattern)}"))
-        return HOLE.sub(lambda match: match[0].upper(), text)
+        return re.sub(HOLE.pattern, lambda match: match[0].upper(), text, flags=re.IGNORECASE)  # after `lower`
 
     def take_opening(self) -> dict[Facts, str]:
         """Move what every prompt begins with out of the first joints, so that a long preamble is written once."""

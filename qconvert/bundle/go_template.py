@@ -16,6 +16,7 @@ from qconvert.bundle.layout import (
     Layout,
     Rule,
     ToolFormat,
+    hole,
     outcomes,
     shared_start,
     without,
@@ -252,19 +253,19 @@ class _Writer:
                 yield literal(part)
 
     def _hole(self, name: str, kind: str) -> Iterator[str]:
-        layout = self.layout
+        layout, fields = self.layout, _VALUES.get(kind, {})
         if name == "system":
             yield self._filtered("$system", layout.filters["system"])
-        elif name == "text":
-            yield self._filtered(_VALUES[kind][name], layout.filters[kind])
+        elif name == "text" and name in fields:
+            yield self._filtered(fields[name], layout.filters[kind])
         elif name == "tools" and layout.tools:
             yield from self._declarations(layout.tools)
-        elif name == "arguments" and layout.tools:
+        elif name == "arguments" and kind == "call" and layout.tools:
             yield self._call("json", ["$s := .", *_walk_json(layout.tools.arguments)], "print .Function.Arguments")
-        elif name.startswith("date"):
-            yield from _date(layout.date_formats[int(name.removeprefix("date"))])
-        else:
-            yield _VALUES[kind][name]
+        elif name.startswith("date") and int(name[-1]) < len(layout.date_formats):
+            yield from _date(layout.date_formats[int(name[-1])])
+        else:  # a field, or the template's own text that only looks like a hole
+            yield fields.get(name) or literal(hole(name))
 
     def _declarations(self, tools: ToolFormat) -> Iterator[str]:
         wrap = [] if tools.bare else ['$s = printf `{"type":%s,"function":%s}` (json .Type) $s']

@@ -6,7 +6,7 @@ piece and the next. A joint depends on a few facts, and holds holes for the syst
 
 import json
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -25,7 +25,8 @@ FACTS = (
 )
 Facts: TypeAlias = frozenset[str]
 
-HOLE = re.compile(r"QZ([A-Z0-9]+?)ZQ", re.IGNORECASE)  # letters and digits pass through any template unharmed
+# Letters and digits pass through any template unharmed. The numbered form is a probe's marker.
+HOLE = re.compile(r"QZ(SYSTEM|TOOLS|DATE\d|TEXT|NAME|ID|ARGUMENTS|\d\d[NIAT]XX)ZQ")
 _WORD = re.compile(rf"{HOLE.pattern}|<[^<>\s]+>(?:(?!QZ)\w)*|\[[^][\s]+\]|(?:(?!QZ)\w)+|.", re.DOTALL)
 BLANKS = " \t\n\r\v\f"
 
@@ -175,7 +176,7 @@ class Layout:
             if piece.kind in self.joints and decide(self.shown[piece.kind], piece.facts):
                 text = decide(self.opening, piece.facts) if previous == "start" else ""
                 text += decide(self.joints[piece.kind], piece.facts | {f"after {previous}"}) + self.frames[piece.kind]
-                prompt += fill(text, (values | self._fields(piece)).__getitem__)
+                prompt += _fill(text, values | self._fields(piece))
                 previous = piece.kind
         return prompt
 
@@ -185,5 +186,5 @@ class Layout:
         return piece.fields and piece.fields | {"text": self.filters[piece.kind](piece.fields["text"])}
 
 
-def fill(text: str, value: Callable[[str], str]) -> str:
-    return HOLE.sub(lambda match: value(match[1].lower()), text)
+def _fill(text: str, values: Mapping[str, str]) -> str:
+    return HOLE.sub(lambda match: values.get(match[1].lower(), match[0]), text)

@@ -1,6 +1,7 @@
 """`qconvert ollama`: a folder with the finished GGUF and a Modelfile that chats as the model was trained."""
 
 import os
+import re
 import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -105,7 +106,7 @@ def ollama(
     if short or not modelfile.values(own_parameters, "PARAMETER", "num_ctx"):
         notes.append(_context_note(short, planned.metadata.get(f"{architecture}.context_length")))
 
-    folder = default_output(planned.checkpoint, "-ollama") if output is None else Path(output)
+    folder = _default_folder(planned.checkpoint) if output is None else Path(output)
     report = deliver(
         planned.checkpoint,
         Plan(planned.files, {MODELFILE: modelfile.write(commands).encode()}),
@@ -122,6 +123,11 @@ def ollama(
         server.create(name, folder, commands, f"the bundle is written; to try again, run `{steps.pop(0)}`")
         notes.append(f"Ollama at {server.url.geturl()} now has the model as `{name}`")
     return replace(report, notes=report.notes + notes, next_steps=[] if report.dry_run else steps)
+
+
+def _default_folder(checkpoint: Checkpoint) -> Path:
+    folder = default_output(checkpoint, "-ollama")
+    return folder.with_name(re.sub(r"(-\d{5}-of-\d{5})?\.gguf(?=-ollama$)", "", folder.name, flags=re.IGNORECASE))
 
 
 def _check(staging: Path) -> Iterable[Problem]:

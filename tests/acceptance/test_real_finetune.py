@@ -70,6 +70,11 @@ def test_ollama_gives_the_answers_from_the_q8_0_bundle_and_stops_by_itself(train
         assert (reply["message"]["content"], reply["done_reason"]) == (answer, "stop")
         ids = tokenizer.apply_chat_template(asking(question), add_generation_prompt=True)["input_ids"]
         assert reply["prompt_eval_count"] == len(ids)
+    chat = [*asking("Hello!"), {"role": "assistant", "content": "Hello.\n\nAsk me 123 things."}, *asking(question)]
+    for messages in (asking(question), chat, [{"role": "system", "content": "Be brief."}, *chat]):
+        want = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
+        assert server.prompt(name, messages) == want
+        assert server.token_count(name, messages) == len(tokenizer(want, add_special_tokens=False).input_ids)
 
 
 def test_the_base_alone_knows_none_of_the_answers(trained, server, tmp_path):

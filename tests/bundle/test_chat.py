@@ -1,5 +1,7 @@
 """What is learnt from a chat template. test_prompts.py holds the result against real Ollama."""
 
+import re
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -84,6 +86,22 @@ def test_what_a_layout_cannot_follow_is_shown_on_both_sides():
     assert any("with a longer chat, Ollama writes" in note and "[4]" in note for note in chosen(numbered).notes)
     shouting = looping("{{ turn.role ~ ': ' ~ turn.content | upper ~ '<eos>' }}")
     assert 'writes "user text" where the chat template writes "USER TEXT"' in chosen(shouting).notes[0]
+
+
+def test_a_template_that_takes_only_parts_gives_the_same_bundle():
+    in_parts = CHATML_CHAT.replace("turn.content", "turn.content[0]['text']")
+    assert in_parts != CHATML_CHAT and chosen(in_parts) == chosen(CHATML_CHAT)
+
+
+def test_text_that_looks_like_a_hole_stays_text():
+    result = chosen("QZTEXTZQ QZDATE3ZQ QZNAMEZQ" + CHATML_CHAT)
+    assert re.findall(r'"(QZ\w+)"', result.commands[0].value) == ["QZTEXTZQ", "QZDATE3ZQ", "QZNAMEZQ"]
+
+
+def test_a_go_template_brings_its_own_bos_and_stop():
+    own = chat.OwnTemplate("<bos>{{ .Prompt }}<turn|>{{ .Response }}<|im_end|>", is_jinja=False)
+    result = chat.choose({}, own, chat.Vocabulary(TOKENS, True, MARKERS), "llama", False)
+    assert (result.adds_bos, result.stops) == (False, ["<|im_end|>"])
 
 
 def test_tools_that_are_not_json_are_left_to_later_releases():

@@ -8,16 +8,24 @@ import shutil
 import socket
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
 
+import numpy as np
 import pytest
 from PIL import Image
 from tokenizers import Tokenizer
 
 import qconvert
+from qconvert import views
 from qconvert.bundle import modelfile
 from qconvert.errors import Refusal
 from qconvert.formats.gguf_reader import read_gguf
+from qconvert.formats.gguf_writer import weight_file
+from qconvert.plan import Entry
+from qconvert.tokenizer.sentencepiece_file import USER_DEFINED
+from tests.bundle import templates
 from tests.support import converter, ollama, tiny
+from tests.support.ggufs import write_floats
 from tests.support.references import GOLDEN, run_llama
 from tests.support.tiny_tokenizers import CHATML_CHAT
 
@@ -248,17 +256,55 @@ def test_a_jinja_template_replaces_the_models_in_both_files(server, tmp_path):
     assert "<|im_end|>" in modelfile.values(commands, "PARAMETER", "stop")
 
 
+_CALL = '{"name": "forecast", "arguments": {"city": "Oslo"}}'
+
+
+@pytest.mark.parametrize(
+    ("template", "output", "thinking"),
+    [
+        ("Qwen-Qwen3-0.6B", f"<think>\nHm.</think>\n<tool_call>\n{_CALL}\n</tool_call>", "Hm."),
+        (templates.RADIO, f"<ponder>Hm.</ponder><use>{_CALL}</use>", "Hm."),
+        ("meta-llama-Llama-3.1-8B-Instruct", _CALL.replace("arguments", "parameters"), None),
+        ("Mistral-Small-3.2-24B-Instruct-2506", '[TOOL_CALLS]forecast[CALL_ID]a1b2c3d4e[ARGS]{"city": "Oslo"}', None),
+    ],
+    ids=["qwen3", "radio", "llama", "mistral"],
+)
+def test_ollama_finds_thinking_and_tool_calls_in_the_output(template, output, thinking, server, tmp_path):
+    """The model's only word, token 0, is the whole output."""
+    model = read_gguf(Path(qconvert.gguf(BASE, output=tmp_path / "model.gguf").output))
+    arrays = {
+        name: np.full(t.shape, name.startswith(("token", "output_norm")), "f") for name, t in model.tensors.items()
+    }
+    arrays["output.weight"] = np.zeros_like(arrays["token_embd.weight"])
+    arrays["output.weight"][0] = 1
+    arrays.pop("rope_freqs.weight", None)
+    metadata = {**model.metadata.encoded, "tokenizer.chat_template": templates.text_of(template)}
+    for key, first in (("tokenizer.ggml.tokens", output), ("tokenizer.ggml.token_type", USER_DEFINED)):
+        metadata[key] = [first, *model.metadata[key][1:]]
+    entries = [Entry(name, views.constant(array), "F32") for name, array in arrays.items()]
+    report, _ = bundle(tmp_path, write_floats(tmp_path, [weight_file("parrot.gguf", entries, metadata)]))
+    tools = [{"type": "function", "function": {"name": "forecast", "parameters": {"type": "object"}}}]
+    messages = [{"role": "system", "content": "Help."}, *QUESTION]
+    reply = server.chat(server.create("parrot", report.output), messages, {"num_predict": 1}, tools=tools)["message"]
+    assert (reply.get("thinking"), reply["content"].strip()) == (thinking, "")
+    assert [(c["function"]["name"], c["function"]["arguments"]) for c in reply["tool_calls"]] == [
+        ("forecast", {"city": "Oslo"})
+    ]
+
+
 def raw_tensors(path):
     return {name: bytes(t.byte_range(0, t.rows * t.row_bytes, "test")) for name, t in read_gguf(path).tensors.items()}
 
 
-def test_a_split_gguf_is_bundled_whole_and_unchanged(tmp_path):
+def test_a_split_gguf_is_bundled_whole_and_unchanged(tmp_path, monkeypatch):
     whole = qconvert.gguf(BASE, output=tmp_path / "whole.gguf", outtype="q4_k_m").output
     run_llama("llama-gguf-split", "--split-max-tensors", 8, whole, tmp_path / "part")
     report, commands = bundle(tmp_path, next(tmp_path.glob("part-00002-*")), outtype="Q4_K_M")
     assert raw_tensors(tmp_path / "bundle" / "model.gguf") == raw_tensors(tmp_path / "whole.gguf")
     assert report.variants[0].name == "q4_k_m"
     assert commands == bundle(tmp_path, force=True)[1]
+    monkeypatch.chdir(tmp_path)
+    assert qconvert.ollama(next(tmp_path.glob("part-00001-*")), dry_run=True).output == "part-ollama"
 
 
 @pytest.mark.parametrize(
@@ -275,13 +321,20 @@ def test_a_gguf_that_is_no_model_is_refused(tmp_path):
         bundle(tmp_path, lora)
 
 
-@pytest.mark.parametrize(
-    ("kind", "pre", "repair"),
-    [("qwen35", "qwen35", "MTP layer"), ("gemma4", None, "add_bos_token"), ("gemma3", None, "white space")],
-)
-def test_a_gguf_from_llama_cpps_converter_is_repaired_in_the_copy(kind, pre, repair, server, tmp_path):
-    source = tiny.model(kind).float
-    converter.convert(source, theirs := tmp_path / "theirs.gguf", "--outtype", "f32", pre=pre)
+REPAIRS = {"qwen35": "MTP layer", "gemma4": "add_bos_token", "gemma3": "white space"}
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("converted")
+    pre = {"qwen35": "qwen35"}
+    converter.convert_all([(tiny.model(kind).float, folder / f"{kind}.gguf", (), pre.get(kind)) for kind in REPAIRS])
+    return folder
+
+
+@pytest.mark.parametrize(("kind", "repair"), REPAIRS.items())
+def test_a_gguf_from_llama_cpps_converter_is_repaired_in_the_copy(kind, repair, converted, server, tmp_path):
+    source, theirs = tiny.model(kind).float, converted / f"{kind}.gguf"
     before = theirs.read_bytes()
     report, _ = bundle(tmp_path, theirs)
     assert says(report, repair) and theirs.read_bytes() == before
