@@ -15,7 +15,7 @@ from qconvert.kernels.encode import Keeping, encode
 from qconvert.kernels.finite import all_finite
 from qconvert.memory import recent, scratch
 from qconvert.plan import Entry
-from qconvert.tensor import TILE_WEIGHTS, Tensor, may_be_infinite
+from qconvert.tensor import TILE_WEIGHTS, may_be_infinite
 
 # How many standard deviations a loss must stand clear of chance before it is made up. On a quantized base a loss
 # is expected; on a float base there is none, unless the floats were once quantized.
@@ -95,7 +95,7 @@ class Rows:
                 raise self._not_finite(entry)
 
     def _sample(self, entry: Entry, out: Bytes) -> Tally:
-        """Measure the tiles that cross a multiple of `_SAMPLE_EVERY`, and let each stand for the rows up to the next."""
+        """Measure the tiles that cross a multiple of `_SAMPLE_EVERY`, each standing for the rows up to the next."""
         tensor = self._tensor
         every = max(1, _SAMPLE_EVERY // tensor.width)
         marks = range(-(-self._start // every) * every, self._start + self._rows, every)
@@ -122,4 +122,4 @@ def _usable(entry: Entry, matrix: int) -> Floats:
     """Importances around 1, with a floor: a column that calibration never used must still be encoded."""
     assert entry.importance is not None
     importance = entry.importance[matrix].astype(np.float64)
-    return np.maximum(importance / (importance.mean() or 1), 1e-4).astype(np.float32)
+    return np.array(np.maximum(importance / (importance.mean() or 1), 1e-4), np.float32)

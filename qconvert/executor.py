@@ -34,7 +34,7 @@ class _Piece(NamedTuple):
 def run(
     files: Sequence[WeightFile], folder: Path, threads: int | None, progress: Progress | None, keep_update: bool
 ) -> dict[Entry, Outcome]:
-    """Write `files` into `folder`, and sync them. Returns an outcome for each entry that holds an update."""
+    """Write `files` into `folder`. Returns an outcome for each entry that holds an update."""
     spare_buffers: list[Bytes] = []
 
     def compute(job: tuple[list[_Target], int, int]) -> list[_Piece]:

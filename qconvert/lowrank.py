@@ -28,13 +28,14 @@ class LowRank(Tensor):
 
     def left(self, index: int = 0) -> Floats:
         shape = self.matrix_rows, self.rank  # kernels trust it
-        return recent((self, "left", index), lambda: np.require(self._left(index), np.float32, "CW").reshape(shape))
+        return recent((self, "left", index), lambda: np.require(self._left(index), np.float32, ["C", "W"]).reshape(shape))
 
     def right(self, index: int = 0) -> Floats:
         return recent((self, "right", index), lambda: np.ascontiguousarray(self._right(index), np.float32))
 
     def read_into(self, start: int, out: Floats, add: bool = False) -> None:
-        from qconvert.kernels.product import LANES, multiply
+        from qconvert.kernels.lanes import LANES
+        from qconvert.kernels.product import multiply
 
         for index, first, part in pieces(start, len(out), self.matrix_rows):
             left = self.left(index)[first : first + part.stop - part.start]

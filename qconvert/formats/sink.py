@@ -34,11 +34,10 @@ class Sink:
         self._size += size
 
     def finish(self) -> None:
-        """Write the last partial page, wait for the disk, and close."""
+        """Write the last partial page, and close."""
         if self._is_direct:
             self._set_direct(False)
         self._write(self._carry[: self._size % PAGE])
-        os.fsync(self._file.fileno())
         self.close()
 
     def close(self) -> None:

@@ -1,12 +1,14 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+from numba.core import event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +23,23 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Says once why the first run is slow."""
+
+    is_given = False
+
+    def on_start(self, compiling: Any) -> None:
+        if not self.is_given and compiling.data["dispatcher"].py_func.__module__.startswith("qconvert."):
+            self.is_given = True
+            logging.getLogger("qconvert").info("compiling kernels for this CPU; later runs start at once")
+
+    def on_end(self, compiling: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
+
+
 # Without numba's runtime a kernel cannot allocate, and pays no reference counting on the arrays that it passes on.
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
@@ -31,10 +50,14 @@ def kernel(function: Function) -> Function:
     Kernels allocate nothing and check no bounds: the caller must have checked every size that comes from a file.
     """
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     try:
-        return cast(Function, numba.njit(nogil=True, cache=True, **_OPTIONS)(function))
+        dispatcher.enable_caching()
+    except RuntimeError:  # numba's word for "nowhere to write": every run compiles
+        pass
     finally:
         numba.config.CACHE_DIR = users_folder
+    return cast(Function, dispatcher)
 
 
 def step(function: Function) -> Function:

@@ -252,17 +252,18 @@ def transpose_square(typing: Any, source: Any, at: Any, stride: Any, target: Any
     """Copy a 16 x 16 square of 32-bit elements with rows and columns swapped. Strides count elements."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def row(array_type: Any, array: Any, first: Any, step: Any, number: int) -> Any:
+        def row(array_type: Any, place: Any, number: int) -> Any:
+            array, first, step = place
             index = builder.add(first, builder.mul(step, step.type(number)))
             return _pointer(context, builder, array_type, array, index, 16)
 
-        rows = [builder.load(row(source, *arguments[:3], number), align=4) for number in range(16)]
+        rows = [builder.load(row(source, arguments[:3], number), align=4) for number in range(16)]
         for bit in (8, 4, 2, 1):  # each round swaps one bit of the row number with that bit of the column number
             upper = [16 + column - bit if column & bit else column for column in range(16)]
             lower = [16 + column if column & bit else column + bit for column in range(16)]
             rows = [_shuffle(builder, rows[n & ~bit], rows[n | bit], lower if n & bit else upper) for n in range(16)]
         for number, vector in enumerate(rows):
-            builder.store(vector, row(target, *arguments[3:], number), align=4)
+            builder.store(vector, row(target, arguments[3:], number), align=4)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
 

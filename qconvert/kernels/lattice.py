@@ -17,7 +17,7 @@ _MIDPOINTS = midpoints(NF4_LEVELS)
 # Ordinary weights lie about 0.03 of their block's largest away from the levels, as a root mean square.
 _CLOSE = 0.022
 _SCALE_ERROR = 0.0006
-# Some of the update hides in the fitted scale or was lost to 16-bit rounding, so what is found is made this much larger.
+# Some of the update hides in the fitted scale or was lost to 16-bit rounding, so what is found is enlarged.
 UNSEEN = 0.09
 
 

@@ -4,7 +4,7 @@ Every sum along a row is then a plain vector sum, and 32 blocks are searched, ro
 """
 
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +47,7 @@ def _vectors(count: int) -> NDArray[np.int32]:
 
 
 @step
-def turn_in(rows: Floats, columns: int, out: Floats) -> None:
+def turn_in(rows: NDArray[Any], columns: int, out: NDArray[Any]) -> None:
     """Turn the first `columns` of 32 rows into vectors, a whole square at a time."""
     for row in range(0, LANES, 16):
         for column in range(0, columns, 16):
@@ -55,7 +55,7 @@ def turn_in(rows: Floats, columns: int, out: Floats) -> None:
 
 
 @step
-def turn_out(turned: Floats, columns: int, rows: Floats) -> None:
+def turn_out(turned: NDArray[Any], columns: int, rows: NDArray[Any]) -> None:
     for row in range(0, LANES, 16):
         for column in range(0, columns, 16):
             transpose_square(turned, column * LANES + row, LANES, rows, row * rows.shape[1] + column, rows.shape[1])

@@ -51,7 +51,7 @@ def inverse(values: Lanes) -> Lanes:
 
 @inline
 def nearest_level(between: Floats, first_edge: float, cell_width: float, places: Lanes) -> Lanes:
-    """The index of the nearest of 16 levels. Even cells must part their midpoints, so that cell i holds only the ith."""
+    """The index of the nearest of 16 levels. Even cells must part their midpoints, with only the ith in cell i."""
     cell = to_int(clamp(fma(places, 1 / cell_width, -first_edge / cell_width), 0, 14))
     return where(places > lookup(between, cell), cell + 1, cell)
 
