@@ -28,7 +28,9 @@ class LowRank(Tensor):
 
     def left(self, index: int = 0) -> Floats:
         shape = self.matrix_rows, self.rank  # kernels trust it
-        return recent((self, "left", index), lambda: np.require(self._left(index), np.float32, ["C", "W"]).reshape(shape))
+        return recent(
+            (self, "left", index), lambda: np.require(self._left(index), np.float32, ["C", "W"]).reshape(shape)
+        )
 
     def right(self, index: int = 0) -> Floats:
         return recent((self, "right", index), lambda: np.ascontiguousarray(self._right(index), np.float32))

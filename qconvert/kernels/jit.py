@@ -4,11 +4,12 @@ import hashlib
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-from numba.core import event
+from numba.core import caching, event
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -21,6 +22,12 @@ def _cache_folder() -> str:
 
 
 _CACHE_FOLDER = _cache_folder()
+
+
+class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        with suppress(OSError):  # a full home drive is no reason to stop
+            super().save_overload(signature, compiled)
 
 
 class _Notice(event.Listener):  # type: ignore[misc]
@@ -51,12 +58,9 @@ def kernel(function: Function) -> Function:
     """
     users_folder, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
-    try:
-        dispatcher.enable_caching()
-    except RuntimeError:  # numba's word for "nowhere to write": every run compiles
-        pass
-    finally:
-        numba.config.CACHE_DIR = users_folder
+    with suppress(RuntimeError):  # numba's word for "nowhere to write": every run then compiles
+        dispatcher._cache = _Cache(function)
+    numba.config.CACHE_DIR = users_folder
     return cast(Function, dispatcher)
 
 
