@@ -139,8 +139,11 @@ def _renderer(jinja: Jinja, architecture: str) -> Renderer | None:
 
 
 def _with_renderer(jinja: Jinja, renderer: Renderer) -> Chat:
-    found = list(differences(jinja, renderer.prompt, (True, False)))
-    notes = [*_listed(found), renderer.limit]
+    has_tools = _declares_tools(jinja)  # if not, the renderer's tools are an extra and not a difference
+    found = [
+        d for d in differences(jinja, renderer.prompt, (True, False)) if has_tools or not d.situation.conversation.tools
+    ]
+    notes = _listed(found) + [renderer.limit] * has_tools
     if any(difference.situation.is_common for difference in found):
         notes.insert(
             0,
@@ -160,7 +163,7 @@ def _with_layout(jinja: Jinja, layout: Layout, vocabulary: Vocabulary, toggles_t
             "Ollama sorts the arguments of earlier tool calls and a tool's optional parameters by name, "
             "and keeps only the schema keys that it knows"
         )
-    elif jinja(probe("u", tools=True)) not in (None, jinja(probe("u"))):
+    elif _declares_tools(jinja):
         notes.append(
             "the chat template's tool format is not one that a Go template can follow: Ollama 0.24 rejects requests "
             "with tools, while releases from 0.30 run the chat template itself"
@@ -171,6 +174,10 @@ def _with_layout(jinja: Jinja, layout: Layout, vocabulary: Vocabulary, toggles_t
     written = replace(layout, opening=without(layout.opening, vocabulary.bos, "")) if adds_bos else layout
     template = go_template.write(written, _thinking_tags(jinja, layout, toggles_thinking), _call_tag(layout))
     return Chat([Command("TEMPLATE", template)], adds_bos, layout.fills("system"), notes=notes)
+
+
+def _declares_tools(jinja: Jinja) -> bool:
+    return jinja(probe("u", tools=True)) not in (None, jinja(probe("u")))
 
 
 def _listed(found: list[Difference]) -> list[str]:

@@ -75,6 +75,11 @@ def test_gemma4_gets_the_renderer_that_matches_its_template():
     ]
 
 
+def test_gemma4_without_tools_in_its_template_gets_no_alarm():
+    (note,) = chosen(GEMMA4_CHAT, "gemma4").notes
+    assert "--think=false" in note
+
+
 def test_gemma4_with_another_template_is_told_what_ollama_sends_instead():
     notes = chosen(CHATML_CHAT, "gemma4").notes
     assert "Ollama forces its `gemma4-small` renderer" in notes[0]
