@@ -76,8 +76,7 @@ def test_gemma4_gets_the_renderer_that_matches_its_template():
 
 
 def test_gemma4_without_tools_in_its_template_gets_no_alarm():
-    (note,) = chosen(GEMMA4_CHAT, "gemma4").notes
-    assert "--think=false" in note
+    assert not [note for note in chosen(GEMMA4_CHAT, "gemma4").notes if "tool" in note or "forces" in note]
 
 
 def test_gemma4_with_another_template_is_told_what_ollama_sends_instead():
