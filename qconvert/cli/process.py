@@ -1,5 +1,6 @@
 """The process around a command: its start, its signals and its end."""
 
+import atexit
 import gc
 import io
 import os
@@ -80,6 +81,7 @@ def _report_bug(kind: type[BaseException], error: BaseException, trace: Tracebac
 def _leave(status: int) -> NoReturn:
     """Exit at once. Taking numba's and LLVM's objects apart one by one would cost as long as a small conversion."""
     try:
+        atexit._run_exitfuncs()  # libraries remove their semaphores and temporary files there
         sys.stdout.flush()
         sys.stderr.flush()
     finally:

@@ -1,6 +1,7 @@
 """Each fault strikes a real run that is replacing an earlier output. The inputs and that output must not change."""
 
 import errno
+import gc
 import itertools
 import os
 import random
@@ -16,6 +17,7 @@ from qconvert import console
 from qconvert.formats.sink import Sink
 from qconvert.formats.stored import InputFile
 from qconvert.publish import Destination
+from qconvert.publish.stage import Stage
 from tests.support.command_line import INPUTS, OUTPUTS, fork, forks, invoke
 from tests.support.trees import snapshot
 
@@ -193,6 +195,24 @@ def test_kill_at_twenty_random_moments(job, tmp_path_factory):
         left_files += state != visible
     assert left_files >= 10
     assert invoke(*job).status == 0 and snapshot(Path()) == new
+
+
+def test_no_file_is_open_when_it_is_renamed(job):
+    """Windows would refuse the rename."""
+
+    def install():
+        gc.disable()
+        publish = Stage.publish
+
+        def checked(stage, earlier):
+            paths = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+            assert not [path for path in paths for held in (stage.new, *earlier) if Path(path).is_relative_to(held)]
+            publish(stage, earlier)
+
+        Stage.publish = checked
+
+    run = fork(*job, before=install)
+    assert run.status == 0, run.err
 
 
 def test_a_bug_is_reported_as_one_without_a_traceback_or_status_1(job):

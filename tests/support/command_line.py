@@ -1,5 +1,6 @@
 """Running the command line on a copy of the tiny golden model."""
 
+import atexit
 import os
 import shutil
 import subprocess
@@ -52,6 +53,7 @@ def fork(*arguments, before):
         if not (child := os.fork()):
             try:
                 sys.argv, sys.stdout, sys.stderr = ["qconvert", *map(str, arguments)], out, err
+                atexit._clear()  # those are pytest's
                 before()
                 main()
             finally:
