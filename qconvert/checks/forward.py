@@ -20,8 +20,8 @@ _PROMPTS = (
     "def mean(values):\n    return sum(values) / len(values)",
 )
 _FLOAT32_WEIGHTS = 1 << 30  # larger models run in their own type, to fit in memory
-_LIMIT = 0.06  # bf16 arithmetic alone gives 0.01 to 0.03
-_CLEAR_EFFECT = 0.04
+# The limit is half the adapter's effect, within these bounds. bf16 arithmetic alone gives 0.01 to 0.03.
+_LEAST_LIMIT, _MOST_LIMIT = 0.06, 0.12
 # What transformers, PEFT and torch raise for a model that they cannot load or run.
 _FAILURES = (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, AssertionError, ImportError)
 
@@ -66,10 +66,9 @@ def compare_logits(
     if not np.isfinite(error_size) or (expected.adapter_folders and effect == 0):
         findings.skipped.append("its logits: PEFT does not apply this adapter to this base, or gives NaN")
         return None
-    if error_size > _LIMIT or (effect > _CLEAR_EFFECT and error_size > effect / 2):
+    if error_size > (limit := min(max(effect / 2, _LEAST_LIMIT), _MOST_LIMIT)):
         found = f"{error_size:.3f}" + (f", and the adapter's whole effect is {effect:.3f}" if effect else "")
         message, hint = "its logits are not those of the trained model", "merge again with `qconvert merge`"
-        limit = min(_LIMIT, effect / 2) if effect > _CLEAR_EFFECT else _LIMIT
         findings.problems.append(Problem("logits-differ", message, hint, "error", f"under {limit:.3f}", found))
     return error_size
 

@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ _WRAPPER = re.compile(r"^(base_model\.model\.|module\.)|\b(_orig_mod|_(fsdp|chec
 _EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight")
 _DRAFT_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 _LONGEST_COLUMN = 1 << 17  # a true [N, 1] weight is a layer with one input, and N is a layer's width
-_RANDOM = "Some weights were not initialized from the model checkpoint and are newly initialized"
 
 
 def check(model: Checkpoint, skipped: list[str]) -> list[Problem]:
@@ -141,14 +139,14 @@ def _adapter_keys(model: Checkpoint) -> Iterator[Problem]:
 
 def _flattened(tensors: Mapping[str, Tensor]) -> Iterator[Problem]:
     def is_flat(name: str, tensor: Tensor) -> bool:
-        is_column = tensor.shape[1:] == (1,) and tensor.rows >= _LONGEST_COLUMN
-        return name.endswith(("_proj.weight", "proj.linear.weight")) and (is_column or len(tensor.shape) == 1)
+        is_long_or_empty = tensor.size >= _LONGEST_COLUMN or tensor.shape == (0,)
+        return tensor.shape[1:] in ((), (1,)) and is_long_or_empty and name.endswith("_proj.weight")
 
     if flat := [name for name, tensor in tensors.items() if is_flat(name, tensor)]:
         message = f"{fold_names(flat)} are flat: they were saved packed, or partitioned by FSDP or ZeRO-3"
         hint = f"the values cannot be recovered from this folder: merge again with {FROM_ADAPTER}"
         found = show_shape(tensors[flat[0]].shape)
-        yield Problem("flattened", message, hint, "error", "a matrix", found, "size mismatch for weight")
+        yield Problem("flattened", message, hint, "error", "a matrix", found, "size mismatch")
 
 
 def _wrappers(tensors: Mapping[str, Tensor]) -> Iterator[Problem]:
@@ -159,9 +157,7 @@ def _wrappers(tensors: Mapping[str, Tensor]) -> Iterator[Problem]:
 def _wrong_prefix(expected: str, found: str) -> Problem:
     message = "the tensors' names have a prefix that loaders do not expect"
     hint = f"save the unwrapped model with its own config, or merge again with {FROM_ADAPTER}"
-    return Problem(
-        "wrong-prefix", message, hint, "error", f"`{expected}`" if expected else "none", f"`{found}`", _RANDOM
-    )
+    return Problem("wrong-prefix", message, hint, "error", f"`{expected}`" if expected else "none", f"`{found}`")
 
 
 def _layout(model: Checkpoint, skipped: list[str]) -> list[Problem]:
@@ -181,12 +177,7 @@ def _layout(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     # Of the text-only classes, only Qwen3.5's finds its weights under the multimodal model's names.
     if "language_model" in prefix and not is_multimodal and not str(model.config["model_type"]).startswith("qwen3_5"):
         return [_wrong_prefix(usual, prefix)]
-    symptoms = {
-        "missing-tensor": _RANDOM,
-        "tensor-shape": "size mismatch for weight",
-        "extra-tensor": "Can not map tensor",
-    }
-    return [replace(problem, symptom=symptoms.get(problem.check, "")) for problem in problems]
+    return problems
 
 
 def _renamed(name: str, prefix: str, usual: str) -> str:
@@ -209,7 +200,7 @@ def _outline(model: Checkpoint) -> Iterator[Problem]:
     present = {name.split(".")[2] for name in model.tensors if name.startswith("model.layers.")}
     layers = range(min(_count(config, "num_hidden_layers"), 1 << 12) if present else 0)
     if absent := [f"model.layers.{layer}" for layer in layers if str(layer) not in present]:
-        yield Problem("missing-tensor", f"the checkpoint lacks {fold_names(absent)}", hint, "warning", symptom=_RANDOM)
+        yield Problem("missing-tensor", f"the checkpoint lacks {fold_names(absent)}", hint, "warning")
 
 
 def _count(config: Mapping[str, Any], key: str) -> int:

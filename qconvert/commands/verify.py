@@ -1,5 +1,6 @@
 """`verify`: what a model really is, what is wrong with it, and whether a merge took."""
 
+from pathlib import Path
 from typing import Any
 
 from typing_extensions import Unpack
@@ -9,6 +10,7 @@ from qconvert.checks import gguf_file
 from qconvert.checks.examine import Findings, check_headers, check_tokenizer, check_values
 from qconvert.checks.reports import MergeProof, Verification
 from qconvert.checks.subject import Subject, open_subject
+from qconvert.checks.symptoms import with_symptom
 from qconvert.commands.inputs import Inputs, Source, open_model
 from qconvert.errors import Refusal, refusal
 from qconvert.memory import forget_recent
@@ -54,7 +56,11 @@ def verify(
         logits_error = compare_logits(subject.model, expected, inputs.get("weights") or (), _packing(inputs), findings)
     elif run:
         findings.skipped.append("its logits: the faults above come first")
-    problems = sorted(dict.fromkeys(findings.problems), key=lambda problem: problem.severity != "error")
+    is_gguf = subject.kind == "gguf" or (
+        subject.bundle is not None and not any(map(Path.is_dir, subject.bundle.sources))
+    )
+    problems = [with_symptom(problem, is_gguf) for problem in dict.fromkeys(findings.problems)]
+    problems.sort(key=lambda problem: problem.severity != "error")
     return Verification(
         path=subject.label,
         kind=subject.kind,

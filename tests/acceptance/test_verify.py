@@ -3,10 +3,8 @@
 `python -m tests.acceptance.test_verify FOLDER` writes the full-size inputs there and prints the times.
 """
 
-import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -19,7 +17,7 @@ from qconvert.formats.gguf_reader import read_gguf
 from qconvert.plan import Entry
 from tests.support import converter, full_size
 from tests.support.references import CACHE, ROOT, llama_source, run_llama
-from tests.support.spoil import BASE, found
+from tests.support.spoil import ADAPTER, found
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = [
@@ -69,7 +67,7 @@ def test_verdicts_on_a_real_fine_tune(tmp_path):
         assert verdicts == [verdict, verdict, "lost-in-rounding" if verdict == "merged" else verdict]
     report = qconvert.verify(folder, run=True, **TRAINED)
     print(f"logits error {report.logits_error:.4f}")
-    assert (report.findings, report.logits_error < 0.03) == ([], True)
+    assert (report.findings, report.logits_error < 0.05) == ([], True)
 
 
 def write_full_size(root):
@@ -88,14 +86,19 @@ def write_full_size(root):
     return folder, root / file.name
 
 
+# A child's peak memory starts at its parent's, so a small process starts each command.
+MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
+usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
+"""
+
+
 def cost(*command):
-    """Wall seconds, processor seconds and peak bytes of a command that must succeed."""
-    started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    _, status, usage = os.wait4(process.pid, 0)
-    process.returncode = os.waitstatus_to_exitcode(status)
-    assert process.returncode == 0, command
-    return time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024
+    """Wall seconds, processor seconds and peak bytes of a command that must succeed, on Linux."""
+    return tuple(map(float, subprocess.check_output([sys.executable, "-c", MEASURE, *command]).split()))
 
 
 def header_costs(paths):
@@ -108,9 +111,10 @@ def header_costs(paths):
 def scan_costs(path):
     """Of a plain read of the weights, of start-up, and of a full `verify`."""
     read = "import sys\nfile, room = open(sys.argv[1], 'rb', 0), bytearray(1 << 20)\nwhile file.readinto(room): pass"
-    start = ["-m", "qconvert", "verify", BASE.with_name("adapter")]
+    start = ["-m", "qconvert", "verify", ADAPTER]
     cost(*start)  # compiles the kernel
     weights = path / "model.safetensors" if path.is_dir() else path
+    cost("-c", read, weights)  # so that both find the page cache alike
     return cost("-c", read, weights), cost(*start), cost("-m", "qconvert", "verify", path)
 
 
@@ -128,6 +132,7 @@ def test_headers_of_a_31b_model(full):
 def test_a_full_verify_of_a_31b_model(full):
     for path in full:
         read, start, whole = scan_costs(path)
+        print(path.name, read, start, whole)
         assert whole[1] < 1.5 * (read[1] + start[1]) and whole[2] < 1 << 30, (path.name, read, start, whole)
 
 

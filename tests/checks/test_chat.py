@@ -13,6 +13,7 @@ BOS = "{{ bos_token }}"
 
 def edit_template(folder, change):
     path = folder / "chat_template.jinja"
+    edit_json(folder / "tokenizer_config.json", chat_template=None)
     path.write_text(change(path.read_text()))
     return folder
 

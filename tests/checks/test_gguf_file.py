@@ -53,6 +53,7 @@ def test_faults_of_structure(healthy, tmp_path):
     for check, content in faults.items():
         path.write_bytes(content)
         assert found(path) == found(tmp_path) == [check]
+        assert only_finding(path).symptom in llama_log("llama-simple", "-m", path)
 
 
 def test_a_split_model_and_its_lost_part(healthy, tmp_path):

@@ -6,6 +6,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 import qconvert
@@ -193,6 +194,16 @@ def test_a_multimodal_checkpoint_under_its_text_config(tmp_path):
     config.save_pretrained(folder)
     assert found(folder) == ["wrong-prefix"]
     assert load(folder, output_loading_info=True)[1]["missing_keys"]
+
+
+@pytest.mark.parametrize("check", ["truncated", "lfs-pointer"])
+def test_findings_quote_the_error_of_safetensors(folder, check):
+    weights = folder / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-9] if check == "truncated" else b"version https://git-lfs.github.com\n")
+    with pytest.raises(SafetensorError) as raised:
+        load(folder)
+    finding = only_finding(folder)
+    assert (finding.check, finding.symptom) == (check, str(raised.value))
 
 
 def test_run_passes_a_merge_and_fails_the_base(healthy, unpacked, capfd):
