@@ -34,11 +34,13 @@ def mutate_json(data: bytes, random: Random, words: list[str]) -> bytes | None:
         return None
     container, key = random.choice(slots)
     value, (other, other_key) = container[key], random.choice(slots)
-    near = [value + 1, value - 1, value * 2, -value] if type(value) is int else words
+    near = [value + 1, value - 1, value * 2, value // 2, -value] if type(value) is int else words
     fresh = json.loads(json.dumps(random.choice(random.choice([_ODD, _ODD, near, words, [other[other_key], [value]]]))))
-    action = random.randrange(6)
+    action = random.randrange(7)
     if action == 0:
         del container[key]
+    elif action == 6 and isinstance(value, list):
+        value.reverse()  # a shape of the same size
     elif action > 2:
         container[key] = fresh
     elif isinstance(container, list):
