@@ -56,6 +56,13 @@ class Server:
             raise self._failure("the answer is not Ollama's", hint)
         return int(numbers[1]), int(numbers[2])
 
+    def refuse_replacing(self, name: str) -> None:
+        """`ollama create` would replace a model of that name without a word."""
+        body = json.dumps({"model": name}).encode()
+        if self._request("POST", "show", "check that server, or leave out `--create`", [body], len(body)):
+            hint = "add `--force` to replace it, or choose another name"
+            raise refusal("output-exists", f"Ollama already has a model `{name}`", hint)
+
     def create(self, name: str, folder: Path, commands: list[Command], hint: str) -> None:
         """What `ollama create` does: send each file that the server lacks, then the Modelfile's contents."""
         files = {}
@@ -76,7 +83,7 @@ class Server:
     def _request(
         self, method: str, path: str, hint: str, body: Iterable[bytes] = (), size: int = 0, seconds: int = _WORK_SECONDS
     ) -> dict[str, Any]:
-        """The answer's JSON object; for HEAD, an empty one if there is no such thing. No proxy, no redirects."""
+        """The answer's JSON object; for a look-up, empty if there is no such thing. No proxy, no redirects."""
         kind = http.client.HTTPSConnection if self.url.scheme == "https" else http.client.HTTPConnection
         try:
             with closing(kind(self.url.netloc, timeout=seconds)) as connection:
@@ -84,12 +91,12 @@ class Server:
                     method, f"{self.url.path.rstrip('/')}/api/{path}", body, {"Content-Length": str(size)}
                 )
                 response = connection.getresponse()
+                if method == "HEAD" or (path == "show" and response.status in (200, 404)):
+                    return {"found": True} if response.status == 200 else {}
                 text = response.read(_CHUNK).decode(errors="replace").strip()
             answer = json.loads(text) if text.startswith("{") else {}
         except (OSError, ValueError, http.client.HTTPException) as error:
             raise self._failure(str(error) or type(error).__name__, hint) from None
-        if method == "HEAD":
-            return {"found": True} if response.status == 200 else {}
         if response.status >= 300 or "error" in answer:
             raise self._failure(str(answer.get("error", f"HTTP status {response.status}"))[:500], hint)
         return dict(answer)

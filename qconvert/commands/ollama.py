@@ -80,6 +80,8 @@ def ollama(
         names.check(create)
         server = Server.of_user()
         release = server.release()
+        if not options.get("force"):
+            server.refuse_replacing(create)
 
     source = model if model is not None else options.get("base")
     if source is not None and is_gguf(Path(source)):

@@ -66,7 +66,7 @@ def mock(monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as host:
         host.received = {}
-        host.answers = {"version": (200, '{"version": "0.33.0"}'), "blobs": (201, "")}
+        host.answers = {"version": (200, '{"version": "0.33.0"}'), "blobs": (201, ""), "show": (404, "")}
         host.answers["create"] = (200, '{"status": "success"}')
         monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{host.server_port}")
         threading.Thread(target=host.serve_forever, args=(0.01,)).start()
@@ -166,6 +166,16 @@ def test_create_registers_what_ollamas_own_command_would(server, tmp_path, monke
     assert server.chat("mine:v1", QUESTION, {"num_predict": 2})["done"]
 
 
+def test_create_replaces_a_model_only_with_force(server, tmp_path, monkeypatch):
+    monkeypatch.setenv("OLLAMA_HOST", server.host)
+    bundle(tmp_path / "first", create="taken", system="First.")
+    with pytest.raises(Refusal, match="already has a model `Taken:latest`"):
+        bundle(tmp_path / "second", create="Taken:latest", system="Second.")
+    assert server.request("show", model="taken")["system"] == "First." and not (tmp_path / "second").exists()
+    bundle(tmp_path / "second", create="taken", system="Second.", force=True)
+    assert server.request("show", model="taken")["system"] == "Second."
+
+
 @pytest.mark.parametrize(("name", "check"), [("fine", "ollama-server"), ("not fine", "ollama-name")])
 def test_create_is_checked_before_the_model_is_opened(name, check, tmp_path):
     with pytest.raises(Refusal, match=check):
@@ -188,7 +198,7 @@ def test_a_failed_create_leaves_the_bundle_and_says_how_to_retry(mock, tmp_path)
 
 def test_a_dry_run_writes_and_creates_nothing(mock, tmp_path):
     report = qconvert.ollama(BASE, output=tmp_path / "bundle", create="mine", dry_run=True)
-    assert report.tensors and not list(tmp_path.iterdir()) and list(mock.received) == ["version"]
+    assert report.tensors and not list(tmp_path.iterdir()) and list(mock.received) == ["version", "show"]
 
 
 @pytest.mark.parametrize("kind", ["gemma4", "qwen35"])
