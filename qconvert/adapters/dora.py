@@ -25,29 +25,27 @@ class DoraUpdate(Tensor):
         self._unscaled = [Merged(base, term.factors.tensor()) for term in terms]
         self.low_rank: LowRank = total([self._with_gains(index) for index in range(len(terms))]).tensor()
 
-    def read_into(self, start: int, out: Floats) -> None:
-        self.read_merged_into(start, out)
-        base = scratch("dora", out.shape, np.float32)
-        self._base.read_into(start, base)
-        out -= base
-
     def row_gain(self) -> Floats:
         """What each row of the base ends up multiplied by."""
         return self._carried(0, by_column=False)
 
-    def read_merged_into(self, start: int, out: Floats) -> None:
+    def read_into(self, start: int, out: Floats, with_base: bool = False) -> None:
+        from qconvert.kernels.lengths import set_lengths
+
         rows, first = slice(start, start + len(out)), self._terms[0]
+        base = scratch("dora", out.shape, np.float32)
+        self._base.read_into(start, base)
         if len(self._terms) == 1 and first.weight == 1 and first.magnitude and not first.by_column:
             # The usual case needs no other pass: a tile holds all that its rows' lengths depend on.
-            self._unscaled[0].read_into(start, out)
-            magnitudes = recent(first.magnitude, first.magnitude.array)[rows]
-            out *= _ratio(magnitudes, np.einsum("ij,ij->i", out, out))[:, None]
+            self._unscaled[0].parts.update.read_into(start, out)
+            lengths = recent(first.magnitude, first.magnitude.array).reshape(self.rows)  # the kernel trusts its size
+            set_lengths(base, lengths[rows], not with_base, out)
             return
-        self._base.read_into(start, out)
-        for by_column in {term.by_column for term in self._terms if term.magnitude}:
-            gain = self._carried(0, by_column)
-            out *= gain if by_column else gain[rows, None]
+        np.multiply(base, self._carried(0, by_column=True), out=out)
+        out *= self.row_gain()[rows, None]
         self.low_rank.read_into(start, out, add=True)
+        if not with_base:
+            out -= base
 
     def _gain(self, index: int) -> Floats:
         """One term's g, at the cost of a pass over the matrix."""
@@ -99,7 +97,7 @@ class DoraMerged(Merged):
         self._update = update
 
     def read_into(self, start: int, out: Floats) -> None:
-        self._update.read_merged_into(start, out)
+        self._update.read_into(start, out, with_base=True)
 
 
 def _ratio(magnitudes: Floats, squares: Floats) -> Floats:

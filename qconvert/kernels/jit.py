@@ -25,6 +25,11 @@ _CACHE_FOLDER = _cache_folder()
 
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        # numba would first import all of its compiler, for 0.15 s. Code that does not use its runtime needs none.
+        with suppress(OSError):
+            return self._load_overload(signature, context)
+
     def save_overload(self, signature: Any, compiled: Any) -> None:
         with suppress(OSError):  # a full home drive is no reason to stop
             super().save_overload(signature, compiled)

@@ -4,12 +4,12 @@ Prints JSON with the seconds spent in kernels, in reading and writing, in the Py
 after the tiles. All of the Python's time is counted as holding the GIL, though numpy lets go of it at times.
 """
 
+import gc
 import json
 import os
 import sys
 import time
 from collections import defaultdict
-from contextlib import suppress
 
 seconds = defaultdict(float)
 calls = defaultdict(int)
@@ -28,7 +28,10 @@ def timed(bucket, function, clock=time.thread_time):
 
 
 def main():
-    from qconvert.cli import main as qconvert
+    # As the command line does, before anything is imported.
+    gc.set_threshold(200_000)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    from qconvert.cli.commands import qconvert
     from qconvert.kernels import jit
 
     def timed_kernel(function, make=jit.kernel):
@@ -42,9 +45,8 @@ def main():
 
     os.preadv, Sink._write = timed("io", os.preadv), timed("io", Sink._write)
     executor.run = timed("run", executor.run, time.process_time)
-    sys.argv += ["--threads", "1", "--quiet"]
-    with suppress(SystemExit):
-        qconvert()
+    if status := qconvert.main([*sys.argv[1:], "--threads", "1", "--quiet"], standalone_mode=False):
+        sys.exit(status)
     everything = time.process_time()
 
     # The timers' own cost is measured and taken off.
