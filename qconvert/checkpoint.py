@@ -1,11 +1,18 @@
 """A model as the rest of the package sees it: a config, a dict of lazy tensors, and where its other files are."""
 
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qconvert.formats.stored import InputFile
 from qconvert.tensor import Tensor
+
+# The start of the names of a multimodal model's weights that are not its language model's.
+TOWER = re.compile(
+    r"(model\.)?(language_model\.)?(vision_tower|audio_tower|vision_model|visual|multi_modal_projector|connector"
+    r"|embed_vision|embed_audio|vision_embedder|image_newline)\b"
+)
 
 
 @dataclass(frozen=True)

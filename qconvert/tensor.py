@@ -90,6 +90,18 @@ class Parts:
     is_exact: bool = True  # False if the base is only an estimate, and the sum only close to the values
 
 
+def same_values(a: Tensor, b: Tensor) -> bool:
+    if a is b:
+        return True
+    return same_end(a, b) and all(np.array_equal(a.read(*tile), b.read(*tile), equal_nan=True) for tile in a.tiles())
+
+
+def same_end(a: Tensor, b: Tensor) -> bool:
+    """A quick test: new tokens are last, so embeddings that differ at all mostly do so there."""
+    start = max(0, a.rows - 16)
+    return a.shape == b.shape and np.array_equal(a.read(start), b.read(start), equal_nan=True)
+
+
 def may_be_infinite(name: str, tensor: Tensor) -> bool:
     """Gemma 4's towers store clip bounds, which are infinite where nothing is clipped."""
     return tensor.size == 1 and name.endswith((".input_min", ".input_max", ".output_min", ".output_max"))

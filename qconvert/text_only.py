@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint import Checkpoint
+from qconvert.checkpoint import TOWER, Checkpoint
 from qconvert.errors import fold_names, refusal
 
 _CLASSES = {
@@ -26,10 +26,6 @@ _TOWER_CONFIGS = ("vision_config", "audio_config")
 _INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "quantization_config")
 
 _BODY = re.compile(r"(?:model\.)?(?:language_model\.(?:model\.)?|text_model\.)?(.*)", re.DOTALL)
-_TOWER = re.compile(
-    r"(model\.)?(vision_tower|audio_tower|vision_model|visual|multi_modal_projector|connector|embed_vision|embed_audio"
-    r"|vision_embedder|image_newline)\b"
-)
 
 
 def text_config(config: Mapping[str, Any]) -> dict[str, Any] | None:
@@ -54,7 +50,7 @@ def language_model(checkpoint: Checkpoint) -> Checkpoint:
     config = text_config(checkpoint.config)
     if config is None:
         return checkpoint
-    towers = {name: tensor for name, tensor in checkpoint.tensors.items() if _TOWER.match(name)}
+    towers = {name: tensor for name, tensor in checkpoint.tensors.items() if TOWER.match(name)}
     tensors = {_text_name(name): tensor for name, tensor in checkpoint.tensors.items() if name not in towers}
     if "model.embed_tokens.weight" not in tensors or len(tensors) + len(towers) < len(checkpoint.tensors):
         message = f"cannot tell which tensors of `{checkpoint.label}` are its language model"

@@ -10,7 +10,7 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.names import EMBEDDING_MODULES
 from qconvert.errors import Refusal, fold_names, refusal
-from qconvert.tensor import Tensor
+from qconvert.tensor import same_end, same_values
 
 _EMBEDDINGS = (
     "shared.weight", *(f"{module}.weight" for module in EMBEDDING_MODULES), "decoder.embed_tokens.weight",
@@ -73,7 +73,7 @@ class Vocabulary:
         self.tied = False
         if self.embedding and self.head:
             # transformers unties a stored head that differs, whatever the config says.
-            self.tied = bool(stated) and _same_end(draft.tensors[self.embedding], draft.tensors[self.head])
+            self.tied = bool(stated) and same_end(draft.tensors[self.embedding], draft.tensors[self.head])
         elif self.embedding and (not kind or kind.endswith(_GENERATING_CLASSES + _MASKED_CLASSES)):
             self.tied = bool(stated or draft.text_config.get("tie_word_embeddings"))
             if self.tied:
@@ -190,15 +190,3 @@ def missed_scale_refusal(method: str) -> Refusal:
 def unsaved_tokens(what: str, needed: int, saved: int) -> Refusal:
     message = f"training added tokens, but their rows of {what} were never saved"
     return refusal("new-tokens-unsaved", message, _KEEP_NEW_ROWS, expected=f"{needed:,} rows", found=f"{saved:,}")
-
-
-def same_values(a: Tensor, b: Tensor) -> bool:
-    """New tokens are last, so tensors that differ at all mostly do so there."""
-    if a is b:
-        return True
-    return _same_end(a, b) and all(np.array_equal(a.read(*tile), b.read(*tile)) for tile in a.tiles())
-
-
-def _same_end(a: Tensor, b: Tensor) -> bool:
-    start = max(0, a.rows - 16)
-    return a.shape == b.shape and np.array_equal(a.read(start), b.read(start))

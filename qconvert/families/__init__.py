@@ -6,14 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from qconvert import views
-from qconvert.adapters.vocabulary import same_values
-from qconvert.checkpoint import Checkpoint
+from qconvert.checkpoint import TOWER, Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
 from qconvert.families import gemma, gemma4, gpt2, llama, phi3, qwen, qwen35, towers
 from qconvert.families.config import OTHER_ROUTE, Config
 from qconvert.families.draft import Draft, Family
 from qconvert.lowrank import LowRank
-from qconvert.tensor import Tensor
+from qconvert.tensor import Tensor, same_values
 
 # By `model_type`. Mistral 3's wrapper goes by that of its language model, in `llama.MISTRAL3`.
 FAMILIES = {
@@ -30,10 +29,6 @@ FAMILIES = {
 ARCHITECTURES = frozenset(family.architecture for family in FAMILIES.values())
 
 _GENERATES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
-_TOWER = re.compile(
-    r"(model\.)?(language_model\.)?"
-    r"(vision_tower|audio_tower|visual|multi_modal_projector|vision_embedder|embed_vision|embed_audio)\."
-)
 _DRAFT_LAYER = re.compile(r"(model\.)?mtp\.")
 # Buffers that older versions saved, and SigLIP's pooling head.
 _NEVER_USED = re.compile(r"\.(inv_freq|position_ids|cos_cached|sin_cached)$|vision_tower\.(vision_model\.)?head\.")
@@ -59,7 +54,7 @@ def convert(checkpoint: Checkpoint) -> GgufModel:
     family, config, sources = _look_up(checkpoint.config), Config(checkpoint.config), checkpoint.tensors
     draft = _draft_text(family, config, sources)
     rest = _left_over(draft)
-    refuse_errors(draft.problems([name for name in rest if not _TOWER.match(name)]))
+    refuse_errors(draft.problems([name for name in rest if not TOWER.match(name)]))
     for name, original in draft.copies.items():
         if not same_values(sources[name], original):
             message = f"`{name}` differs from the embedding, and llama.cpp always ties the two in {family.name}"
@@ -82,7 +77,7 @@ def has_projector(config: Mapping[str, Any]) -> bool:
 
 def tower_updates(checkpoint: Checkpoint) -> list[str]:
     """The tower weights that an adapter really changed. A LoRA that no image ever reached has a zero factor."""
-    in_towers = (name for name in _adapted(checkpoint) if _TOWER.match(name) and not _NEVER_USED.search(name))
+    in_towers = (name for name in _adapted(checkpoint) if TOWER.match(name) and not _NEVER_USED.search(name))
     return [name for name in in_towers if _is_changed(checkpoint, name)]
 
 
@@ -96,7 +91,7 @@ def projector(checkpoint: Checkpoint) -> GgufModel:
         raise refusal("no-projector", f"qconvert cannot write the projector of {family.name}", hint)
     draft = Draft(checkpoint.tensors)
     family.projector(config, draft, _text_config(family, config).size("hidden_size"))
-    refuse_errors(draft.problems([name for name in _left_over(draft) if _TOWER.match(name)]))
+    refuse_errors(draft.problems([name for name in _left_over(draft) if TOWER.match(name)]))
     draft.metadata.update(towers.image_statistics(checkpoint))
     return _finish("clip", draft, config.notes())
 
@@ -114,7 +109,7 @@ def tensor_problems(config: Mapping[str, Any], shapes: Mapping[str, Sequence[int
             family.projector(whole, draft, draft.metadata["embedding_length"])
     except Refusal:
         return None
-    return draft.problems([name for name in _left_over(draft) if knows_towers or not _TOWER.match(name)])
+    return draft.problems([name for name in _left_over(draft) if knows_towers or not TOWER.match(name)])
 
 
 def _look_up(config: Mapping[str, Any]) -> Family:
