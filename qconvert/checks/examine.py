@@ -47,6 +47,8 @@ def check_headers(subject: Subject, findings: Findings) -> None:
         findings.skipped.append("names, shapes, config and tokenizer: the faults above come first")
     if subject.bundle:
         findings.problems += modelfile.check_template(subject.bundle, subject.gguf)
+    elif (owner := subject.model or subject.adapter) and (other := modelfile.find(owner.folder)):
+        findings.skipped.append(f"the bundle that `{other.name}` describes: give that file's path")
     for companion in subject.companions:
         check_headers(companion, findings)
 

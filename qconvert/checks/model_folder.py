@@ -5,14 +5,12 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-import numpy as np
-
 from qconvert import families
 from qconvert.checkpoint import Checkpoint
 from qconvert.dtypes import TORCH_NAMES
 from qconvert.errors import Problem, fold_names, show_shape
 from qconvert.packings.settings import model_dtype, quantization_settings
-from qconvert.tensor import Tensor
+from qconvert.tensor import Tensor, same_values
 
 FROM_ADAPTER = "`qconvert merge --base BASE --adapter ADAPTER`"
 
@@ -71,7 +69,7 @@ def check_tie(model: Checkpoint) -> Iterator[Problem]:
     embedding, head = (model.tensors[name] for name in pair)
     if embedding.shape != head.shape or head.packing or embedding.packing:
         return
-    if not all(np.array_equal(head.read(*tile), embedding.read(*tile), equal_nan=True) for tile in head.tiles()):
+    if not same_values(head, embedding):
         message = f"the config ties `{pair[1]}` to `{pair[0]}`, and their values differ"
         hint = "set `tie_word_embeddings` to false in `config.json`, and in its `text_config` if it has one"
         yield Problem("tied-heads-differ", message, hint, symptom="vLLM and transformers 4 drop the trained head")

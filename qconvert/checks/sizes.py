@@ -10,9 +10,9 @@ from qconvert.checks.gguf_layout import Layout
 from qconvert.checks.model_folder import tied_pair
 from qconvert.checks.reports import Serving
 from qconvert.dtypes import TORCH_NAMES, byte_size
-from qconvert.formats.hf_output import plan_weights
 from qconvert.tensor import Tensor
 
+_BYTES_PER_TENSOR = 110  # of a safetensors header
 _BYTES_PER_TOKEN = 45  # of a GGUF's vocabulary and merges: 36 for SmolLM2, 60 for Gemma 4
 _BATCH = 512  # llama.cpp's default: a sliding window's cache and the logits each have room for this many tokens
 _CELLS = 256  # a cache holds a multiple of this many tokens
@@ -24,9 +24,11 @@ _CONFIG_KEYS = {
 
 
 def folder_sizes(model: Checkpoint) -> dict[str, int]:
-    """Of the weight files."""
-    plans = {dtype: plan_weights(model, dtype, 1 << 62) for dtype in sorted(TORCH_NAMES)}
-    return {f"merge {dtype.lower()}": sum(file.nbytes for file in plan.files) for dtype, plan in plans.items()}
+    """Of the weight files. Planning each would take seconds for a mixture of experts, to be a few kB closer."""
+    floats = sum(tensor.size for tensor in model.tensors.values() if tensor.dtype in TORCH_NAMES)
+    others = [byte_size(t.dtype, t.shape) for t in model.tensors.values() if t.dtype not in TORCH_NAMES]
+    fixed = sum(others) + _BYTES_PER_TENSOR * len(model.tensors)
+    return {f"merge {dtype.lower()}": fixed + byte_size(dtype, (floats,)) for dtype in sorted(TORCH_NAMES)}
 
 
 def as_gguf(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:

@@ -103,11 +103,14 @@ def open_subject(source: Source) -> Subject:
     if os.path.isfile(path) and "modelfile" in path.name.lower():
         return open_bundle(path, label)
     if os.path.isdir(path):
-        if found := modelfile.find(path):
-            return open_bundle(found, label)
         names = sorted(file.name for file in path.glob("*"))
+        has_own = has_weights(names) or is_adapter(path)
+        # A folder with weights of its own is a bundle only if its Modelfile is about them.
+        found = modelfile.find(path)
+        if found and (not has_own or any(map(path.samefile, modelfile.read_bundle(found).sources))):
+            return open_bundle(found, label)
         ggufs = [name for name in names if name.lower().endswith(".gguf") and not _LATER_PART.search(name)]
-        if ggufs and not has_weights(names) and not is_adapter(path):
+        if ggufs and not has_own:
             models = [name for name in ggufs if "mmproj" not in name.lower()] or ggufs
             if len(models) > 1:
                 message = f"`{label}` holds several GGUF models: {fold_names(models)}"

@@ -1,16 +1,18 @@
 """`inspect`: what a model is, from its headers alone."""
 
+import os
 import re
 from dataclasses import replace
+from pathlib import Path
 
 from qconvert.adapters import Adapter
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, sizes
 from qconvert.checks.examine import Findings, read_chat
 from qconvert.checks.reports import AdapterFacts, Inspection
-from qconvert.checks.subject import Subject, open_subject
+from qconvert.checks.subject import Subject, open_folder, open_subject
 from qconvert.errors import Refusal, refusal
-from qconvert.formats.location import Source
+from qconvert.formats.location import Location, Source
 
 
 def inspect(path: Source, *, context: int = 8192) -> Inspection:
@@ -32,8 +34,10 @@ def inspect(path: Source, *, context: int = 8192) -> Inspection:
     )
     report = _with_chat(report, subject)
     if subject.adapter:
-        report.notes.append("the outputs are the size of its base's: inspect that, or run a command with `--dry-run`")
-        return replace(report, adapter=_adapter_facts(subject.adapter))
+        report = replace(report, adapter=_adapter_facts(subject.adapter))
+        if base := _local_base(subject.adapter):
+            return _with_outputs(replace(report, family=str(base.config.get("model_type"))), base, context)
+        return replace(report, notes=[*report.notes, "its outputs are the size of its base's: inspect that for them"])
     if subject.model:
         return _with_outputs(report, subject.model, context)
     if subject.gguf and gguf_file.role(subject.gguf) == "model" and counts:
@@ -53,6 +57,13 @@ def _with_chat(report: Inspection, subject: Subject) -> Inspection:
         return replace(report, notes=[*report.notes, refused.problems[0].message])
     stops = (chat.stops if chat else []) + (subject.bundle.values("PARAMETER", "stop") if subject.bundle else [])
     return replace(report, chat_template=chat.template if chat else None, stop_tokens=list(dict.fromkeys(stops)))
+
+
+def _local_base(adapter: Adapter) -> Checkpoint | None:
+    """A base on the hub is left there: the command should not need a network."""
+    if not adapter.base or not os.path.isdir(adapter.base):
+        return None
+    return open_folder(Location(adapter.base, Path(adapter.base))).model
 
 
 def _adapter_facts(adapter: Adapter) -> AdapterFacts:

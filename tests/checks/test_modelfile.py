@@ -67,3 +67,9 @@ def test_from_a_folder(folder):
     report = qconvert.verify(rewritten(folder, "FROM .\n" + TEMPLATE))
     assert (report.kind, report.findings) == ("bundle", [])
     assert report.description.startswith("an Ollama bundle of a Hugging Face model")
+
+
+def test_a_modelfile_about_something_else_does_not_hide_the_folder(folder):
+    report = qconvert.verify(rewritten(folder, "FROM ./gone.gguf\n" + TEMPLATE))
+    assert (report.kind, report.findings, "`Modelfile`" in report.not_checked[0]) == ("model", [], True)
+    assert found(folder / "Modelfile") == ["from-unresolved"]

@@ -228,3 +228,31 @@ def test_run_alone_reports_what_transformers_cannot_load(folder):
     assert "give `--adapter`" in qconvert.verify(folder, run=True).not_checked[0]
     edit_json(folder / "config.json", hidden_act="unheard-of")
     assert found(folder, run=True) == ["load-failed"]
+
+
+KINDS = {
+    "dora": {"target_modules": "all-linear", "use_dora": True},
+    "tied-embedding": {"target_modules": ["embed_tokens", "v_proj"]},
+    "saved-modules": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head", "norm"]},
+    "grown-vocabulary": {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens", "lm_head"]},
+    "tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 506]},
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("kind", KINDS)
+def test_our_merge_of_each_kind_of_adapter_is_proved_and_its_base_is_not(unpacked, kind, tmp_path):
+    torch.manual_seed(0)
+    model = load(unpacked, dtype=torch.float32)
+    if kind == "grown-vocabulary":
+        model.resize_token_embeddings(520, mean_resizing=False)
+    model = peft.get_peft_model(model, peft.LoraConfig(**KINDS[kind]))
+    for weight in (weight for weight in model.parameters() if weight.requires_grad):
+        weight.data += 0.003 * torch.randn_like(weight)
+    model.save_pretrained(tmp_path / "adapter")
+    inputs = {"base": BASE, "adapters": [tmp_path / "adapter"]}
+    qconvert.merge(output=tmp_path / "out" / "folder", **inputs)
+    qconvert.gguf(output=tmp_path / "out", outtype=["q8_0", "q4_k_m"], **inputs)
+    for path in (tmp_path / "out").iterdir():
+        assert found(path, **inputs) == [], path.name
+    assert found(unpacked, **inputs)[0] == "not-merged"

@@ -152,3 +152,13 @@ def test_quick_and_threads_give_the_same_verdict(tmp_path):
     path = as_file(tmp_path, "q8_0", **inputs(2 * REAL))
     assert judged(path, threads=1) == judged(path, threads=3)
     assert judged(path, quick=True).merge.verdict == "merged-twice"
+
+
+def test_an_importance_matrix_is_not_taken_for_the_sibling(tmp_path):
+    floats, text, imatrix = as_file(tmp_path, "f32", **inputs()), tmp_path / "text", tmp_path / "imatrix.gguf"
+    text.write_text(tiny.PROMPT * 8)
+    run_llama("llama-imatrix", "-m", floats, "-f", text, "-o", imatrix, "-c", 64, "--chunks", 2, "-t", 1)
+    assert qconvert.verify(imatrix).findings == []
+    assert judged(as_file(tmp_path, "q4_k_m", imatrix=imatrix, **inputs())).merge.verdict == "merged"
+    run_llama("llama-quantize", "--imatrix", imatrix, floats, tmp_path / "theirs.gguf", "q4_0", 1)
+    assert judged(tmp_path / "theirs.gguf").merge.verdict == "lost-in-rounding"

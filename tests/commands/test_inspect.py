@@ -44,6 +44,12 @@ def test_an_adapter():
     assert "experts.gate_up_proj" in qconvert.inspect(tiny.model("qwen3-moe").adapter).adapter.targets
 
 
+def test_an_adapter_has_the_outputs_of_a_base_that_is_here():
+    model = tiny.model("llama")
+    report = qconvert.inspect(model.adapter)
+    assert (report.family, report.output_bytes) == ("llama", qconvert.inspect(model.nf4).output_bytes)
+
+
 def test_sizes_are_those_of_the_real_outputs(tmp_path):
     sizes = qconvert.inspect(BASE).output_bytes
     for variant in qconvert.gguf(
@@ -51,7 +57,7 @@ def test_sizes_are_those_of_the_real_outputs(tmp_path):
     ).variants:
         assert sizes[f"gguf {variant.name}"] == pytest.approx(variant.bytes, abs=20_000)
     qconvert.dequantize(BASE, output=tmp_path / "f32", dtype="f32")
-    assert sizes["merge f32"] == (tmp_path / "f32" / "model.safetensors").stat().st_size
+    assert sizes["merge f32"] == pytest.approx((tmp_path / "f32" / "model.safetensors").stat().st_size, abs=1000)
 
 
 def test_a_bundle_has_its_folders_parameters(tmp_path):
