@@ -66,7 +66,8 @@ def use_gguf_model(data: bytes, folder: Path) -> None:
     try:
         described = json.loads(data)
         metadata = {key: value for key, value in _tiny_gguf()[0].items() if key in _LONG_KEYS} | described["metadata"]
-        entries = [Entry(name, views.zeros(shape), kind) for name, (kind, *shape) in described["tensors"].items()]
+        tensors = described["tensors"].items()
+        entries = [Entry(name, views.zeros(list(map(int, shape))), kind) for name, (kind, *shape) in tensors]
         file = gguf_writer.weight_file("model.gguf", entries, metadata)
         os.truncate(path := saved(file.header, folder / file.name), min(file.nbytes, 1 << 24))
     except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError, struct.error):
