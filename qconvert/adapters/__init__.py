@@ -1,6 +1,6 @@
 """LoRA adapters: reading them, and merging them into a checkpoint's lazy tensors."""
 
-from qconvert.adapters.adapter import WEIGHT_FILES, Adapter, is_adapter, open_adapter
+from qconvert.adapters.adapter import Adapter, is_adapter, open_adapter, open_adapter_at
 from qconvert.adapters.merge import merge_adapters
 
-__all__ = ["WEIGHT_FILES", "Adapter", "is_adapter", "merge_adapters", "open_adapter"]
+__all__ = ["Adapter", "is_adapter", "merge_adapters", "open_adapter", "open_adapter_at"]

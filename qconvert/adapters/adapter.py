@@ -12,6 +12,7 @@ from qconvert.adapters.settings import Settings, read_settings
 from qconvert.errors import fold_names, refusal
 from qconvert.formats.folder import read_tensors
 from qconvert.formats.json_file import read_json
+from qconvert.formats.location import Location
 from qconvert.formats.stored import InputFile
 from qconvert.tensor import Tensor
 
@@ -40,6 +41,12 @@ def is_adapter(folder: Path) -> bool:
     if (folder / "adapter_config.json").is_file():
         return True
     return not (folder / "config.json").exists() and any((folder / name).is_file() for name in WEIGHT_FILES)
+
+
+def open_adapter_at(place: Location) -> Adapter:
+    if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
+        place.repo.fetch(name)
+    return open_adapter(place.folder, place.label)
 
 
 def open_adapter(folder: Path, label: str) -> Adapter:

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qconvert import packings
-from qconvert.adapters import WEIGHT_FILES, Adapter, is_adapter, open_adapter
+from qconvert.adapters import Adapter, is_adapter, open_adapter_at
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, modelfile
 from qconvert.checks.reports import Kind
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
-from qconvert.formats.folder import CONFIG, has_weights, read_config, read_weights
+from qconvert.formats.folder import CONFIG, has_weights, is_model, read_config, read_weights
 from qconvert.formats.gguf_reader import Gguf, is_gguf, read_gguf
 from qconvert.formats.json_file import open_input
 from qconvert.formats.location import Location, Source, locate
@@ -117,10 +117,9 @@ def open_subject(source: Source) -> Subject:
                 raise refusal("ambiguous-input", message, f"name one, such as `{path / models[0]}`")
             return open_gguf(path / models[0], str(path / models[0]))
     place = locate(source)
-    names = [file.name for file in place.folder.glob("*")] + list(place.repo.names if place.repo else ())
-    if is_adapter(place.folder) and not (CONFIG in names and has_weights(names)):
+    if is_adapter(place.folder) and not is_model(place.names()):
         return _open_adapter(place)
-    if CONFIG not in names and not has_weights(names):
+    if CONFIG not in place.names() and not has_weights(place.names()):
         hint = "give a model's or adapter's folder, a GGUF file, or a folder with a Modelfile"
         raise refusal("not-a-model", f"`{label}` holds no model, adapter, GGUF or Modelfile", hint)
     return open_folder(place)
@@ -169,10 +168,8 @@ def _is_gguf_file(path: Path) -> bool:
 
 
 def _open_adapter(place: Location) -> Subject:
-    if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
-        place.repo.fetch(name)
     try:
-        adapter = open_adapter(place.folder, place.label)
+        adapter = open_adapter_at(place)
     except Refusal as refused:
         return Subject(place.label, "adapter", list(refused.problems))
     stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}

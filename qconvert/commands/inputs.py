@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypedDict
 
-from qconvert.adapters import WEIGHT_FILES, Adapter, is_adapter, merge_adapters, open_adapter
+from qconvert.adapters import Adapter, is_adapter, merge_adapters, open_adapter_at
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Refusal, fold_names, refusal
-from qconvert.formats.folder import CONFIG, has_weights, open_checkpoint, read_config
+from qconvert.formats.folder import is_model, open_checkpoint, read_config
 from qconvert.formats.location import Location, Source, locate
 from qconvert.packings import load_in_4bit
 
@@ -40,9 +40,9 @@ def open_model(
     base, places = _roles(model, inputs)
     if inputs.get("weights") and not places:
         raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
-    adapters = [_open_adapter(place) for place in places]
+    adapters = [open_adapter_at(place) for place in places]
     base = base or _named_base(adapters)
-    if _is_adapter(base) and not _is_base(base):
+    if is_adapter(base.folder) and not is_model(base.names()):
         hint = "give it with `--adapter`, after any that it was trained on top of, and the whole model with `--base`"
         raise refusal("base-is-adapter", f"the base `{base.label}` is an adapter", hint)
     config = read_config(base.folder, base.label)
@@ -83,33 +83,18 @@ def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[
         return base, adapters
     place = locate("." if model is None else model)
     # A folder that holds both is often a merge saved over its adapter, which must not be merged a second time.
-    if _is_adapter(place) and _is_base(place) and not base:
+    if is_adapter(place.folder) and is_model(place.names()) and not base:
         if adapters:
             return place, adapters
         message = f"`{place.label}` holds both a whole model and an adapter"
         hint = "give it as `--base` to convert the model as it is, or as `--adapter` to merge the adapter into its base"
         raise refusal("ambiguous-input", message, hint)
-    if _is_adapter(place):
+    if is_adapter(place.folder):
         return base, [place, *adapters]
     if base:
         message = f"two bases were given: `{place.label}` has no `adapter_config.json`, and `--base` is `{base.label}`"
         raise refusal("usage", message, "give one base, and adapters with `--adapter`")
     return place, adapters
-
-
-def _is_adapter(place: Location) -> bool:
-    return is_adapter(place.folder)
-
-
-def _is_base(place: Location) -> bool:
-    names = {path.name for path in place.folder.glob("*")} | (place.repo.names if place.repo else set())
-    return CONFIG in names and has_weights(names)
-
-
-def _open_adapter(place: Location) -> Adapter:
-    if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
-        place.repo.fetch(name)
-    return open_adapter(place.folder, place.label)
 
 
 def _named_base(adapters: Sequence[Adapter]) -> Location:

@@ -111,6 +111,10 @@ def read_weights(folder: Path, repo: "Repo | None" = None) -> Weights:
     return weights
 
 
+def is_model(names: Collection[str]) -> bool:
+    return CONFIG in names and has_weights(names)
+
+
 def has_weights(names: Collection[str]) -> bool:
     """Whether a folder with these file names holds a whole model's weights, or part of them."""
     return any(single in names or single + INDEX_SUFFIX in names or _shards(names, single) for single in WEIGHT_NAMES)

@@ -27,6 +27,10 @@ class Location:
     repo: "Repo | None" = None  # set if weights may have to be downloaded into `folder`
     notes: tuple[str, ...] = ()
 
+    def names(self) -> set[str]:
+        """Of its files, whether downloaded yet or not."""
+        return {path.name for path in self.folder.glob("*")} | (self.repo.names if self.repo else set())
+
 
 def locate(source: Source, revision: str | None = None) -> Location:
     """A path that exists wins over a hub id. `revision` applies to a hub id that has none."""

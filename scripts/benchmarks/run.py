@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import QCONVERT, Bench, median, remove, size_of
+from bench import HERE, QCONVERT, Bench, median, remove, size_of
 from shapes import MODELS
 
 from qconvert.threads import default_threads
@@ -135,13 +135,30 @@ def width(bench, model, rounds):
             remove(nf4.parent)
 
 
+def packings(bench, model, rounds):
+    table("400M weights + adapter", "To safetensors", "Peak", "To Q4_K_M", "Peak")
+    folder = bench.folder / "packed"
+    for packing in ("nf4", "fp8", "compressed-tensors", "gptq", "awq", "mlx", "mxfp4"):
+        bench.timed([sys.executable, HERE / "packed_models.py", folder, packing], folder)
+        cells = ["", ""] * 2
+        for at, outtype in enumerate(("safetensors",) if packing == "mxfp4" else ("safetensors", "q4_k_m")):
+            cost = bench.ours_warm(outtype, folder / "base", folder / "adapter", rounds=rounds)
+            cells[2 * at : 2 * at + 2] = show(cost)[:2]
+        row(packing, *cells)
+    remove(folder)
+
+
+def plain_read(path):
+    return ["dd", f"if={path}", "of=/dev/null", "bs=1M"]
+
+
 def reading(bench, model, rounds):
     nf4, bf16, adapter = bench.inputs(model, "nf4", "bf16", "lora-16")
     bench.ours("safetensors", nf4, adapter)
     bench.ours("q4_k_m", nf4, adapter)
     folder, file, merge = bench.out, bench.out.with_suffix(".gguf"), ["--base", nf4, "--adapter", adapter]
     commands = {
-        "a plain read of the folder": ["sh", "-c", 'cat "$0"/*.safetensors > /dev/null', folder],
+        "a plain read of the largest shard": plain_read(max(folder.iterdir(), key=size_of)),
         "`verify` folder": [*QCONVERT, "verify", folder],
         "`verify` Q4_K_M": [*QCONVERT, "verify", file],
         "`verify --base --adapter` folder": [*QCONVERT, "verify", folder, *merge],
@@ -183,10 +200,8 @@ def scale(bench, model, rounds):
     for command in (["inspect"], ["verify", "--quick"]):
         for what, path in (("NF4 folder", job[1]), ("GGUF", file)):
             row(f"`{' '.join(command)}` {what}", show(bench.timed([*QCONVERT, *command, path], exits=(0, 1)))[0])
-    row(
-        f"a plain read of the {size_of(file) / 1e9:.1f} GB GGUF",
-        show(bench.timed(["dd", f"if={file}", "of=/dev/null", "bs=4M", "iflag=direct"]))[0],
-    )
+    bench.timed(plain_read(file))  # so that both find the page cache alike
+    row(f"a plain read of the {size_of(file) / 1e9:.1f} GB GGUF", show(bench.timed(plain_read(file)))[0])
     row("`verify` GGUF", " and ".join(show(bench.timed([*QCONVERT, "verify", file]))[:2]))
     generate = ["-m", file, "-p", "Hello", "-n", 1, "-c", 256, "-no-cnv", "--no-warmup", "--no-repack", "-fit", "off"]
     row("llama.cpp loads it and gives a token", show(bench.timed([llama_program("llama-completion"), *generate]))[0])
@@ -194,7 +209,7 @@ def scale(bench, model, rounds):
     remove(job[1].parent)
 
 
-PARTS = {part.__name__: part for part in (headline, types, width, reading, start, scale)}
+PARTS = {part.__name__: part for part in (headline, types, width, packings, reading, start, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)

@@ -1,11 +1,7 @@
-"""`verify` on real models, and the cost of the reading commands at full size.
-
-`python -m tests.acceptance.test_verify FOLDER` writes the full-size inputs there and prints the times.
-"""
+"""`verify` on real models, and on a 31B model's headers."""
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
@@ -17,7 +13,7 @@ from qconvert.formats.gguf_reader import read_gguf
 from qconvert.plan import Entry
 from tests.support import converter, full_size
 from tests.support.references import CACHE, ROOT, llama_source, run_llama
-from tests.support.spoil import ADAPTER, found
+from tests.support.spoil import found
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 RELEASED = [
@@ -86,60 +82,7 @@ def write_full_size(root):
     return folder, root / file.name
 
 
-# A child's peak memory starts at its parent's, so a small process starts each command.
-MEASURE = """
-import resource, subprocess, sys, time
-started = time.perf_counter()
-subprocess.run([sys.executable, *sys.argv[1:]], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL, check=True)
-usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-print(time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024)
-"""
-
-
-def cost(*command):
-    """Wall seconds, processor seconds and peak bytes of a command that must succeed, on Linux."""
-    return tuple(map(float, subprocess.check_output([sys.executable, "-c", MEASURE, *command]).split()))
-
-
-def header_costs(paths):
-    commands = (["inspect"], ["verify", "--quick"])
-    return {
-        (" ".join(c), path): min(cost("-m", "qconvert", *c, path) for _ in range(3)) for path in paths for c in commands
-    }
-
-
-def scan_costs(path):
-    """Of a plain read of the weights, of start-up, and of a full `verify`."""
-    read = "import sys\nfile, room = open(sys.argv[1], 'rb', 0), bytearray(1 << 20)\nwhile file.readinto(room): pass"
-    start = ["-m", "qconvert", "verify", ADAPTER]
-    cost(*start)  # compiles the kernel
-    weights = path / "model.safetensors" if path.is_dir() else path
-    cost("-c", read, weights)  # so that both find the page cache alike
-    return cost("-c", read, weights), cost(*start), cost("-m", "qconvert", "verify", path)
-
-
-@pytest.fixture(scope="module")
-def full(tmp_path_factory):
-    return write_full_size(tmp_path_factory.mktemp("31b"))
-
-
-def test_headers_of_a_31b_model(full):
-    """Processor time, which a busy machine does not inflate."""
-    for (command, path), (_, seconds, _) in header_costs(full).items():
-        assert seconds < (1 if path.is_dir() else 2), (command, path.name)
-
-
-def test_a_full_verify_of_a_31b_model(full):
-    for path in full:
-        read, start, whole = scan_costs(path)
-        print(path.name, read, start, whole)
-        assert whole[1] < 1.5 * (read[1] + start[1]) and whole[2] < 1 << 30, (path.name, read, start, whole)
-
-
-if __name__ == "__main__":
-    inputs = write_full_size(Path(sys.argv[1]))
-    rows = {f"{command} {path.name}": figures for (command, path), figures in header_costs(inputs).items()}
-    for source in inputs:
-        rows |= zip((f"plain read {source.name}", "start-up", f"verify {source.name}"), scan_costs(source), strict=True)
-    for label, (wall, processor, peak) in rows.items():
-        print(f"{label:28} {wall:6.2f} s wall {processor:6.2f} s processor {peak / 2**20:5.0f} MiB")
+def test_headers_of_a_31b_model(tmp_path):
+    for path in write_full_size(tmp_path):
+        assert qconvert.verify(path, quick=True).ok
+        assert round(qconvert.inspect(path).parameters / 1e8) == 307

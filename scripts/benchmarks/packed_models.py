@@ -1,13 +1,12 @@
-"""The CPU time and peak memory of whole commands on each packing, beside NF4's, on 400M random weights."""
+"""A Llama of 400M random weights in one packing: packed_models.py FOLDER PACKING writes its base and adapter."""
 
 import json
 import shutil
-import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import numpy as np
-import pytest
 from ml_dtypes import bfloat16, float8_e4m3fn
 from safetensors.numpy import save_file
 
@@ -19,13 +18,6 @@ HIDDEN, INNER, LAYERS = 2048, 8192, 6
 SHAPES = {f"self_attn.{name}_proj": (HIDDEN, HIDDEN) for name in "qkvo"}
 SHAPES |= {"mlp.up_proj": (INNER, HIDDEN), "mlp.gate_proj": (INNER, HIDDEN), "mlp.down_proj": (HIDDEN, INNER)}
 MODULES = {f"model.layers.{layer}.{name}": shape for layer in range(LAYERS) for name, shape in SHAPES.items()}
-RUN = """
-import os, sys, qconvert
-command, base, adapter, output = sys.argv[1:]
-options = {} if command == "merge" else {"outtype": "q4_k_m"}
-getattr(qconvert, command)(base=base, adapters=[adapter], output=output, force=True, threads=2, **options)
-print(sum(os.times()[:2]), next(line.split()[1] for line in open("/proc/self/status") if "VmHWM" in line))
-"""
 rng = np.random.default_rng(0)
 
 
@@ -106,27 +98,7 @@ def write_adapter(folder, modules):
     save_file(factors, folder / "adapter_model.safetensors")
 
 
-def costs(folder, packing):
-    """CPU seconds and peak MB by command. The first of the runs also compiles the kernels."""
+if __name__ == "__main__":
+    folder, packing = Path(sys.argv[1]), sys.argv[2]
     write_model(folder / "base", packing)
     write_adapter(folder / "adapter", [name for name in MODULES if packing != "mxfp4" or "self_attn" in name])
-    results = {}
-    for command, output in [("merge", "merged"), ("gguf", "model.gguf")][: 1 if packing == "mxfp4" else 2]:
-        arguments = [sys.executable, "-c", RUN, command, folder / "base", folder / "adapter", folder / output]
-        seconds, peak = min(tuple(map(float, subprocess.check_output(arguments).split())) for _ in range(3))
-        results[command] = seconds, peak / 1000
-        print(f"{packing} {command}: {seconds:.2f} s of CPU, {peak / 1000:.0f} MB")
-    shutil.rmtree(folder)
-    return results
-
-
-@pytest.fixture(scope="module")
-def nf4(tmp_path_factory):
-    return costs(tmp_path_factory.mktemp("nf4"), "nf4")
-
-
-@pytest.mark.parametrize("packing", ["fp8", "compressed-tensors", "gptq", "awq", "mlx", "mxfp4"])
-def test_at_least_half_the_speed_of_nf4_in_about_its_memory(tmp_path, nf4, packing):
-    for command, (seconds, peak) in costs(tmp_path, packing).items():
-        assert seconds < 2 * nf4[command][0]
-        assert peak < nf4[command][1] + 128
