@@ -26,7 +26,7 @@ from qconvert.kernels.lanes import (
 from qconvert.kernels.lattice import NF4_BLOCK, UNSEEN, off_the_levels
 from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_out
 from qconvert.kernels.search import clamp, inverse, nearest_iq4, plain_scales, search
-from qconvert.kernels.steering import needs_push, next_push
+from qconvert.kernels.steering import add_update, needs_push, next_push
 from qconvert.kernels.tries import tries
 from qconvert.recipe import ABSENT, NOTHING, Recipe
 
@@ -108,19 +108,6 @@ def _pack(moves: NDArray[np.int32], panel: Panel, size: int, out: Bytes, top: in
         copy_bytes(panel.rows, row * WORDS, out, (top + row) * out.shape[1] + at, size)
 
 
-@step
-def _add_update(panel: Panel, columns: int, gain: np.float32) -> float:
-    """Returns the update's energy."""
-    even = odd = splat(0)
-    for at in range(0, columns * LANES, 2 * LANES):
-        a, b = load(panel.update, at), load(panel.update, at + LANES)
-        store(panel.values, at, fma(a, gain, load(panel.values, at)))
-        store(panel.values, at + LANES, fma(b, gain, load(panel.values, at + LANES)))
-        even, odd = fma(a, a, even), fma(b, b, odd)
-    energy: float = total(even + odd)
-    return energy
-
-
 @kernel
 def _encode(
     grid: Grid,
@@ -144,14 +131,14 @@ def _encode(
         is_pushing, is_found = False, keeping.seek_nf4 and not is_given and width % NF4_BLOCK == 0
         for top in range(first, last, LANES):
             for left in range(0, width, SPAN):
-                columns, own = min(SPAN, width - left), 0.0
+                columns, own, pushable = min(SPAN, width - left), 0.0, 0.0
                 cook(values, width, top, left, columns, panel, panel.values)
                 if is_given:
                     cook(update, width, top, left, columns, panel, panel.update)
                 elif is_found:  # a tile's first panel decides for it
                     is_found = off_the_levels(panel, min(LANES, last - top), columns) or done > 0
                 if is_given or is_found:
-                    own = _add_update(panel, columns, np.float32((1 if is_given else UNSEEN) + push))
+                    own, pushable = add_update(grid, panel, columns, 1.0 if is_given else UNSEEN, push)
                 if is_plain:
                     plain_scales(grid, panel, columns // grid.run)
                 else:
@@ -160,7 +147,7 @@ def _encode(
                 _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
 
                 squares, energy, done = squares + error, energy + own, done + 1
-                lost, pushed = lost - along - push * own, pushed + push * own
+                lost, pushed = lost - along - push * pushable, pushed + push * pushable
                 if energy > 0:
                     is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, keeping.doubt)
                     push = next_push(lost, energy, pushed, squares, done, steps) if is_pushing else 0.0

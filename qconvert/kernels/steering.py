@@ -3,16 +3,44 @@
 NF4 weights sit on 16 levels. An encoder fits its grid around those levels, and then rounds much of a small update
 away, or sometimes inflates it. So the encoder is given `base + (1 + push) * update`, and after every panel the push
 is set again from what has arrived so far, aiming to end the tile with nothing lost. That minimizes the squared
-error subject to keeping the update, and it needs no knowledge of the block type.
+error subject to keeping the update, whatever the block type.
 """
 
 import math
 
-from qconvert.kernels.jit import inline
+import numpy as np
+
+from qconvert.kernels.grids import Grid
+from qconvert.kernels.jit import inline, step
+from qconvert.kernels.lanes import LANES, fma, load, splat, store, total
+from qconvert.kernels.panel import Panel
 
 _TOLERANCE = 0.015  # of a tile's update may be lost or gained before the push starts
 _RESPONSE = 0.55  # about how much of a push arrives; the feedback makes up for the rest
 _LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little to that error
+
+
+@step
+def add_update(grid: Grid, panel: Panel, columns: int, share: float, push: float) -> tuple[float, float]:
+    """Add `share` of the update to the values, and push it. Returns its energy, and the energy that was pushed.
+
+    An offset takes up a run's mean in full, so that part is not pushed. It would be inflated by half, and it weighs
+    heavily in a model, since activations seldom average zero.
+    """
+    energy = of_means = splat(0)
+    for first in range(0, columns * LANES, grid.run * LANES):
+        last, mean = first + grid.run * LANES, splat(0)
+        if grid.has_offset:
+            for at in range(first, last, 2 * LANES):
+                mean += load(panel.update, at) + load(panel.update, at + LANES)
+            mean *= np.float32(1 / grid.run)
+        of_means, unpushed = fma(mean, mean, of_means), mean * -push
+        for at in range(first, last, 2 * LANES):
+            a, b = load(panel.update, at), load(panel.update, at + LANES)
+            store(panel.values, at, load(panel.values, at) + fma(a, share + push, unpushed))
+            store(panel.values, at + LANES, load(panel.values, at + LANES) + fma(b, share + push, unpushed))
+            energy += fma(a, a, b * b)
+    return total(energy), total(energy) - grid.run * total(of_means)
 
 
 @inline

@@ -82,24 +82,27 @@ class Subject:
         return self.measure(base, make)
 
 
-def study(subject):
-    results = {f"nf4/Q4_K/{method}": subject.quantized("nf4", "Q4_K", method) for method in METHODS}
-    # The adapter moves general perplexity by itself, so each encoder is set beside a float model that keeps as much.
-    share = np.float32(results["nf4/Q4_K/ggml"]["kept"])
-    results["nf4/float/ggml's share"] = subject.measure("nf4", lambda base, update: base + share * update)
-    for base in ("nf4", "16-bit"):
-        results[f"{base}/float"] = subject.measure(base, lambda base, update: base + update)
+def study(subject, results):
+    """Yields each measurement that `results` lacks, by its key."""
+    cases = [("nf4", "Q4_K", method) for method in METHODS]
     for method in ("ggml", "qconvert"):
-        for kind in set(TYPES) - {"Q4_K"}:
-            results[f"nf4/{kind}/{method}"] = subject.quantized("nf4", kind, method)
-        for repeat in range(REPEATS):
-            results[f"16-bit/Q4_K/{method}/{repeat}"] = subject.quantized("16-bit", "Q4_K", method, repeat)
-    return results
+        cases += [("nf4", kind, method) for kind in TYPES]
+        cases += [("16-bit", "Q4_K", method, repeat) for repeat in range(REPEATS)]
+    for case in cases:
+        if (key := "/".join(map(str, case))) not in results:
+            yield key, subject.quantized(*case)
+    # The adapter moves general perplexity by itself, so each encoder is set beside a float model that keeps as much.
+    shares = {"nf4/float": 1, "16-bit/float": 1, "nf4/float/ggml's share": results["nf4/Q4_K/ggml"]["kept"]}
+    for key in sorted(shares.keys() - results.keys()):
+        yield key, subject.measure(key.split("/")[0], lambda base, update, key=key: base + shares[key] * update)
 
 
 if __name__ == "__main__":
     torch.set_grad_enabled(False)
     folder = Path(sys.argv[1])
     for name in sys.argv[2:] or RUNS:
-        if not (path := folder / f"{name}.json").exists():
-            path.write_text(json.dumps(study(Subject(folder, name)), indent=1))
+        path = folder / f"{name}.json"
+        results = json.loads(path.read_bytes()) if path.exists() else {}
+        for key, result in study(Subject(folder, name), results):
+            results[key] = result
+            path.write_text(json.dumps(results, indent=1))

@@ -43,9 +43,10 @@ RUNS = {
     "upper": Run(SMOL, "upper", 16, 150, 2e-4),
     "records": Run(SMOL, "records", 32, 80, 1e-4),
     "gpt2-upper": Run(GPT2, "upper", 8, 120, 4e-4),
-    # Kept aside: nothing was measured on these two until the method was fixed.
     "swapped": Run(SMOL, "swapped", 64, 200, 1e-4),
     "gpt2-records": Run(GPT2, "records", 16, 100, 3e-4),
+    # Kept aside: trained and measured only once the method was fixed.
+    "reversed": Run(SMOL, "reversed", 4, 100, 5e-4),
 }
 
 
@@ -80,6 +81,10 @@ def examples(task: str, cache: Path) -> tuple[list[tuple[str, str]], list[tuple[
     if task == "records":
         rng = random.Random(0)
         return [_record(rng) for _ in range(400)], [_record(rng) for _ in range(24)]
+    if task == "reversed":
+        words = [article.split()[at : at + 6] for at in (0, 8) for article in news(cache)[:252]]
+        pairs = [(" ".join(some), " ".join(reversed(some))) for some in words]
+        return pairs[:480], pairs[480:]
     restyle = str.upper if task == "upper" else lambda text: text.replace("e", "3").replace("o", "0")
     articles = [restyle(article) for article in news(cache)[:252]]
     train = [("", article[at : at + 200]) for article in articles[:236] for at in (0, 200)]
