@@ -127,18 +127,18 @@ def _encode(
     for first in range(0, len(out), keeping.tile_rows):
         last = min(first + keeping.tile_rows, len(out))
         done, steps = 0, (last - first + LANES - 1) // LANES * ((width + SPAN - 1) // SPAN)
-        squares = lost = energy = pushed = push = 0.0
+        squares = lost = energy = leverage = pushed = push = 0.0
         is_pushing, is_found = False, keeping.seek_nf4 and not is_given and width % NF4_BLOCK == 0
         for top in range(first, last, LANES):
             for left in range(0, width, SPAN):
-                columns, own, pushable = min(SPAN, width - left), 0.0, 0.0
+                columns, own, own_leverage = min(SPAN, width - left), 0.0, 0.0
                 cook(values, width, top, left, columns, panel, panel.values)
                 if is_given:
                     cook(update, width, top, left, columns, panel, panel.update)
                 elif is_found:  # a tile's first panel decides for it
                     is_found = off_the_levels(panel, min(LANES, last - top), columns) or done > 0
                 if is_given or is_found:
-                    own, pushable = add_update(grid, panel, columns, 1.0 if is_given else UNSEEN, push)
+                    own, own_leverage = add_update(grid, panel, columns, 1.0 if is_given else UNSEEN, push)
                 if is_plain:
                     plain_scales(grid, panel, columns // grid.run)
                 else:
@@ -146,10 +146,10 @@ def _encode(
                 error, along = _round(grid, codebook, is_plain, panel, columns // grid.run, is_given or is_found)
                 _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
 
-                squares, energy, done = squares + error, energy + own, done + 1
-                lost, pushed = lost - along - push * pushable, pushed + push * pushable
-                if energy > 0:
+                squares, energy, leverage, done = squares + error, energy + own, leverage + own_leverage, done + 1
+                lost, pushed = lost - along - push * own_leverage, pushed + push * own_leverage
+                if leverage > 0:
                     is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, keeping.doubt)
-                    push = next_push(lost, energy, pushed, squares, done, steps) if is_pushing else 0.0
+                    push = next_push(lost, leverage, pushed, squares, done, steps) if is_pushing else 0.0
         all_squares, all_lost, all_energy = all_squares + squares, all_lost + lost, all_energy + energy
     return all_squares, all_energy - all_lost, all_energy

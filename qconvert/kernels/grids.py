@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     run: int  # weights that share a scale
     low: int  # the levels are low..high, unless a codebook lists them
     high: int
+    steps: int  # about how many steps a run's furthest value lies from its start
     has_offset: bool = False
     # Scales are integers in this range, and offsets integers in -scale_high..0. With no range, both are f16.
     scale_low: int = 0
@@ -119,18 +120,18 @@ def _iq4_xs(_: int) -> Iterator[Placement]:
 
 
 _TYPES: dict[str, tuple[Grid, Layout]] = {
-    "Q8_0": (Grid(32, -127, 127), _small(False, 8)),
-    "Q4_0": (Grid(32, -8, 7), _small(False, 4)),
-    "Q4_1": (Grid(32, 0, 15, True), _small(True, 4)),
-    "Q5_0": (Grid(32, -16, 15), _small(False, 5)),
-    "Q5_1": (Grid(32, 0, 31, True), _small(True, 5)),
-    "Q2_K": (Grid(16, 0, 3, True, 0, 15), _q2_k),
-    "Q3_K": (Grid(16, -4, 3, False, -32, 31), _q3_k),
-    "Q4_K": (Grid(32, 0, 15, True, 0, 63), _q4_k),
-    "Q5_K": (Grid(32, 0, 31, True, 0, 63), _q5_k),
-    "Q6_K": (Grid(16, -32, 31, False, -128, 127), _q6_k),
-    "IQ4_NL": (Grid(32, -127, 113), _small(False, 4)),
-    "IQ4_XS": (Grid(32, -127, 113, False, -32, 31), _iq4_xs),
+    "Q8_0": (Grid(32, -127, 127, 127), _small(False, 8)),
+    "Q4_0": (Grid(32, -8, 7, 8), _small(False, 4)),
+    "Q4_1": (Grid(32, 0, 15, 15, True), _small(True, 4)),
+    "Q5_0": (Grid(32, -16, 15, 16), _small(False, 5)),
+    "Q5_1": (Grid(32, 0, 31, 31, True), _small(True, 5)),
+    "Q2_K": (Grid(16, 0, 3, 3, True, 0, 15), _q2_k),
+    "Q3_K": (Grid(16, -4, 3, 4, False, -32, 31), _q3_k),
+    "Q4_K": (Grid(32, 0, 15, 15, True, 0, 63), _q4_k),
+    "Q5_K": (Grid(32, 0, 31, 31, True, 0, 63), _q5_k),
+    "Q6_K": (Grid(16, -32, 31, 32, False, -128, 127), _q6_k),
+    "IQ4_NL": (Grid(32, -127, 113, 9), _small(False, 4)),
+    "IQ4_XS": (Grid(32, -127, 113, 9, False, -32, 31), _iq4_xs),
 }
 
 

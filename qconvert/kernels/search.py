@@ -38,7 +38,7 @@ _IQ4_MIDPOINTS = midpoints(IQ4_LEVELS)
 
 
 @inline
-def clamp(values: Lanes, low: float, high: float) -> Lanes:
+def clamp(values: Lanes, low: Lanes, high: Lanes) -> Lanes:
     """A NaN becomes `low`."""
     return minimum(maximum(values, low), high)
 
@@ -69,7 +69,7 @@ def _nearest(grid: Grid, codebook: Floats | None, places: Lanes) -> Lanes:
 
 
 @inline
-def _extremes(grid: Grid, values: Floats, run: int) -> tuple[Lanes, Lanes]:
+def extremes(grid: Grid, values: Floats, run: int) -> tuple[Lanes, Lanes]:
     """Where the grid starts, and the signed distance from there to the run's furthest value."""
     first = run * grid.run * LANES
     low = high = load(values, first)
@@ -87,7 +87,7 @@ def _extremes(grid: Grid, values: Floats, run: int) -> tuple[Lanes, Lanes]:
 def plain_scales(grid: Grid, panel: Panel, runs: int) -> None:
     """Q8_0 as ggml makes it: no search. The unrounded scale waits in `runs`, since ggml divides by that."""
     for run in range(runs):
-        scale = absolute(_extremes(grid, panel.values, run)[1]) / grid.high
+        scale = absolute(extremes(grid, panel.values, run)[1]) / grid.high
         store(panel.fields, (SCALES + run) * LANES, half_bits(scale))
         store(panel.runs, run * LANES, scale)
 
@@ -107,7 +107,7 @@ def search(
     values, fields = panel.values, panel.fields
     widest = lowest = splat(0)
     for run in range(runs):
-        start, reach = _extremes(grid, values, run)
+        start, reach = extremes(grid, values, run)
         store(panel.runs, 2 * run * LANES, start)
         store(panel.runs, (2 * run + 1) * LANES, reach)
         widest, lowest = where(absolute(reach) > absolute(widest), reach, widest), minimum(lowest, start)

@@ -1,9 +1,9 @@
 """Bringing an adapter's update through an encoder whole.
 
 NF4 weights sit on 16 levels. An encoder fits its grid around those levels, and then rounds much of a small update
-away, or sometimes inflates it. So the encoder is given `base + (1 + push) * update`, and after every panel the push
-is set again from what has arrived so far, aiming to end the tile with nothing lost. That minimizes the squared
-error subject to keeping the update, whatever the block type.
+away, or sometimes inflates it. So the encoder is given the merged weights plus a push along the update, and after
+every panel the push is set again from what has arrived so far, aiming to end the tile with nothing lost. That
+minimizes the squared error subject to keeping the update, whatever the block type.
 """
 
 import math
@@ -12,35 +12,38 @@ import numpy as np
 
 from qconvert.kernels.grids import Grid
 from qconvert.kernels.jit import inline, step
-from qconvert.kernels.lanes import LANES, fma, load, splat, store, total
+from qconvert.kernels.lanes import LANES, absolute, fma, load, splat, store, total
 from qconvert.kernels.panel import Panel
+from qconvert.kernels.search import clamp, extremes
 
 _TOLERANCE = 0.015  # of a tile's update may be lost or gained before the push starts
 _RESPONSE = 0.55  # about how much of a push arrives; the feedback makes up for the rest
+_PUSHED_STEP = 0.06  # the largest entry that is pushed in full, as a share of a step
 _LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little to that error
 
 
 @step
 def add_update(grid: Grid, panel: Panel, columns: int, share: float, push: float) -> tuple[float, float]:
-    """Add `share` of the update to the values, and push it. Returns its energy, and the energy that was pushed.
+    """Add `share` of the update to the values, and push it. Returns its energy, and its product with what was pushed.
 
-    An offset takes up a run's mean in full, so that part is not pushed. It would be inflated by half, and it weighs
-    heavily in a model, since activations seldom average zero.
+    What an encoder keeps by itself is not pushed, or it would be inflated: the mean of a run, which an offset takes
+    up, and whatever of an entry goes beyond a fraction of a step. Both weigh heavily in what a model does.
     """
-    energy = of_means = splat(0)
-    for first in range(0, columns * LANES, grid.run * LANES):
-        last, mean = first + grid.run * LANES, splat(0)
+    energy = leverage = splat(0)
+    per_reach = np.float32(_PUSHED_STEP / grid.steps)
+    for run in range(columns // grid.run):
+        first, last, mean = run * grid.run * LANES, (run + 1) * grid.run * LANES, splat(0)
         if grid.has_offset:
             for at in range(first, last, 2 * LANES):
                 mean += load(panel.update, at) + load(panel.update, at + LANES)
             mean *= np.float32(1 / grid.run)
-        of_means, unpushed = fma(mean, mean, of_means), mean * -push
-        for at in range(first, last, 2 * LANES):
-            a, b = load(panel.update, at), load(panel.update, at + LANES)
-            store(panel.values, at, load(panel.values, at) + fma(a, share + push, unpushed))
-            store(panel.values, at + LANES, load(panel.values, at + LANES) + fma(b, share + push, unpushed))
-            energy += fma(a, a, b * b)
-    return total(energy), total(energy) - grid.run * total(of_means)
+        most = absolute(extremes(grid, panel.values, run)[1]) * per_reach
+        for at in range(first, last, LANES):
+            update = load(panel.update, at)
+            pushed = clamp(update - mean, 0 - most, most)
+            store(panel.values, at, fma(pushed, push, fma(update, share, load(panel.values, at))))
+            energy, leverage = fma(update, update, energy), fma(pushed, update, leverage)
+    return total(energy), total(leverage)
 
 
 @inline
@@ -55,10 +58,10 @@ def needs_push(lost: float, energy: float, noise: float, share: float, doubt: fl
 
 
 @inline
-def next_push(lost: float, energy: float, pushed: float, squares: float, done: int, steps: int) -> float:
-    """`pushed` is the sum of push times energy, and `squares` of the squared errors, over `done` of `steps` panels."""
-    per_step = energy / done
-    natural_loss = (lost + _RESPONSE * pushed) / (energy + 0.5 * per_step)  # damped while there is little to go by
+def next_push(lost: float, leverage: float, pushed: float, squares: float, done: int, steps: int) -> float:
+    """The sums are over `done` of `steps` panels: `pushed` of push times leverage, and `squares` of squared errors."""
+    per_step = leverage / done
+    natural_loss = (lost + _RESPONSE * pushed) / (leverage + 0.5 * per_step)  # damped while there is little to go by
     catching_up = lost / (per_step * (steps - done + 0.1))
-    limit = _LARGEST_PUSH * math.sqrt(squares / energy)
+    limit = _LARGEST_PUSH * math.sqrt(squares / leverage)
     return min(max((natural_loss + catching_up) / _RESPONSE, -limit), limit)
