@@ -18,6 +18,7 @@ def _model(model_type, name, layers, hidden, inner, heads, kv_heads, **more):
 MODELS = {
     "tiny": _model("llama", "Llama", 2, 256, 512, 4, 2),
     "135m": _model("llama", "Llama", 30, 576, 1536, 9, 3),
+    "0.5b": _model("llama", "Llama", 6, 2048, 8192, 32, 32),
     "1.7b": _model("llama", "Llama", 24, 2048, 8192, 32, 32),
     "8b": _model("llama", "Llama", 32, 4096, 14336, 32, 8),
     # Gemma 3 1B's rows, which are no multiple of 256, in a model of the others' size.

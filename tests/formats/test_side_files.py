@@ -63,8 +63,9 @@ def test_only_known_files_are_carried(base, adapter):
     out = merged(adapter)
     assert set(snapshot(out)) == {
         "LICENSE", "chat_template.jinja", "config.json", "generation_config.json", "model.safetensors",
-        "preprocessor_config.json", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
+        "preprocessor_config.json", "qconvert.update", "tokenizer.json", "tokenizer.model", "tokenizer_config.json",
     }  # fmt: skip
+    assert SECRET.encode() not in (out / "qconvert.update").read_bytes()  # the merge's own, not an input's
     for name in ("tokenizer.json", "tokenizer.model", "chat_template.jinja"):
         assert (out / name).read_bytes() == (base / name).read_bytes()
 
