@@ -123,6 +123,7 @@ def _encode(
     out: Bytes,
 ) -> tuple[float, float, float]:
     row_bytes, is_given, is_plain = out.shape[1], update.form != ABSENT, len(places) == 0
+    share = 1.0 if is_given else UNSEEN
     all_squares = all_lost = all_energy = 0.0
     for first in range(0, len(out), keeping.tile_rows):
         last = min(first + keeping.tile_rows, len(out))
@@ -138,7 +139,7 @@ def _encode(
                 elif is_found:  # a tile's first panel decides for it
                     is_found = off_the_levels(panel, min(LANES, last - top), columns) or done > 0
                 if is_given or is_found:
-                    own, own_leverage = add_update(grid, panel, columns, 1.0 if is_given else UNSEEN, push)
+                    own, own_leverage = add_update(grid, panel, columns, share, push, keeping.doubt < math.inf)
                 if is_plain:
                     plain_scales(grid, panel, columns // grid.run)
                 else:

@@ -23,7 +23,9 @@ _LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little 
 
 
 @step
-def add_update(grid: Grid, panel: Panel, columns: int, share: float, push: float) -> tuple[float, float]:
+def add_update(
+    grid: Grid, panel: Panel, columns: int, share: float, push: float, may_push: bool
+) -> tuple[float, float]:
     """Add `share` of the update to the values, and push it. Returns its energy, and its product with what was pushed.
 
     What an encoder keeps by itself is not pushed, or it would be inflated: the mean of a run, which an offset takes
@@ -33,11 +35,11 @@ def add_update(grid: Grid, panel: Panel, columns: int, share: float, push: float
     per_reach = np.float32(_PUSHED_STEP / grid.steps)
     for run in range(columns // grid.run):
         first, last, mean = run * grid.run * LANES, (run + 1) * grid.run * LANES, splat(0)
-        if grid.has_offset:
+        if may_push and grid.has_offset:
             for at in range(first, last, 2 * LANES):
                 mean += load(panel.update, at) + load(panel.update, at + LANES)
             mean *= np.float32(1 / grid.run)
-        most = absolute(extremes(grid, panel.values, run)[1]) * per_reach
+        most = absolute(extremes(grid, panel.values, run)[1]) * per_reach if may_push else splat(0)
         for at in range(first, last, LANES):
             update = load(panel.update, at)
             pushed = clamp(update - mean, 0 - most, most)

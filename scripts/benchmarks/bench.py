@@ -42,8 +42,8 @@ def remove(path):
 
 
 class Bench:
-    def __init__(self, folder, threads):
-        self.folder, self.threads = folder, threads
+    def __init__(self, folder, threads, chart):
+        self.folder, self.threads, self.chart = folder, threads, chart
         self.out = folder / "out"
 
     def inputs(self, model, *parts):

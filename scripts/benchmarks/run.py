@@ -66,6 +66,9 @@ def headline(bench, model, rounds):
     medians = {name: (median(ours), median(peer)) for name, (ours, peer) in costs.items()}
     for name, (ours, peer) in medians.items():
         row(name, *show(ours), *show(peer), f"{peer.seconds / ours.seconds:.1f}x")
+    if bench.chart:
+        times = json.dumps({name: [cost.seconds for cost in pair] for name, pair in medians.items()})
+        bench.timed([sys.executable, HERE / "chart.py", bench.chart, times])
 
     table("Job", "Start-up", "Kernels", "Disk", "Time over start-up + the larger", "Python among tiles", "Binds at")
     for name, (job, _) in jobs.items():
@@ -133,6 +136,11 @@ def width(bench, model, rounds):
         )
         if name != model:
             remove(nf4.parent)
+
+
+def encoders(bench, model, rounds):
+    bench.timed([sys.executable, HERE / "encoders.py"])
+    print("\n" + "\n".join(line for line in bench.log().splitlines() if line.startswith("|")))
 
 
 def packings(bench, model, rounds):
@@ -209,7 +217,7 @@ def scale(bench, model, rounds):
     remove(job[1].parent)
 
 
-PARTS = {part.__name__: part for part in (headline, types, width, packings, reading, start, scale)}
+PARTS = {part.__name__: part for part in (headline, types, width, encoders, packings, reading, start, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
@@ -218,10 +226,11 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=default_threads())
     parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of")
     parser.add_argument("--folder", type=Path, help="where to make the temporary folder: up to 50 GB")
+    parser.add_argument("--chart", type=Path, help="a picture to draw the headline jobs in")
     options = parser.parse_args()
     if unknown := set(options.parts) - set(PARTS):
         parser.error(f"no such part: {', '.join(unknown)}")
     print(f"{time.strftime('%Y-%m-%d')}, {platform.platform()}, {options.threads} threads")
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         for name in options.parts or PARTS:
-            PARTS[name](Bench(Path(folder), options.threads), options.model, options.rounds)
+            PARTS[name](Bench(Path(folder), options.threads, options.chart), options.model, options.rounds)

@@ -11,8 +11,8 @@ from huggingface_hub import hf_hub_download
 import qconvert
 from qconvert import mix
 from qconvert.formats.safetensors import read_header
-from tests.kernels.test_encode import SEARCHED, encoded
-from tests.support.ggml import ggml_encode, reference_decode
+from tests.kernels.test_encode import SEARCHED
+from tests.support.ggml import ggml_encode, our_encode, reference_decode
 from tests.support.kept import Yardstick
 from tests.support.references import CACHE, ROOT, run_llama
 
@@ -34,7 +34,7 @@ def test_no_real_matrix_has_more_error_than_with_ggml(kind, has_importance):
     importance = np.exp(np.random.default_rng(5).normal(size=768)).astype(np.float32) if has_importance else None
     ratios = {}
     for name, values in real_matrices():
-        results = encoded(kind, values, importance)[0], ggml_encode(values, kind, importance)
+        results = our_encode(values, kind, importance), ggml_encode(values, kind, importance)
         ours, theirs = (
             ((reference_decode(data, kind) - values) ** 2 * (importance if has_importance else 1)).sum()
             for data in results

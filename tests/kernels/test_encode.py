@@ -3,19 +3,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qconvert.dtypes import BLOCK_TYPES, block_layout, byte_size
+from qconvert.dtypes import BLOCK_TYPES, block_layout
 from qconvert.kernels.decode import decode
-from qconvert.kernels.encode import encode
-from qconvert.recipe import floats
-from tests.support.ggml import ggml_encode, reference_decode
+from tests.support.ggml import ggml_encode, our_encode, our_encode_with_error, reference_decode
 
 SEARCHED = [kind for kind in BLOCK_TYPES if kind != "Q8_0"]
-
-
-def encoded(kind, values, importance=None):
-    out = np.empty((len(values), byte_size(kind, values.shape[1:])), np.uint8)
-    error = encode(kind, floats(values), values.shape[1], out, importance)[0]
-    return out, error
 
 
 def weights(rows, width, seed=0):
@@ -35,13 +27,13 @@ def test_q8_0_bytes_equal_ggmls(rows, blocks, size, has_ties):
         values = np.random.default_rng(rows).integers(-254, 255, values.shape).astype(np.float32) / 2
         values[:, ::32] = 127
     values[0] = 0
-    assert np.array_equal(encoded("Q8_0", values)[0], ggml_encode(values, "Q8_0"))
+    assert np.array_equal(our_encode(values, "Q8_0"), ggml_encode(values, "Q8_0"))
 
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_the_gguf_package_reads_back_what_the_encoder_meant(kind):
     values = weights(37, 768 if BLOCK_TYPES[kind][0] == 256 else 352)
-    data, error = encoded(kind, values)
+    data, error = our_encode_with_error(values, kind)
     assert ((reference_decode(data, kind) - values) ** 2).sum() == pytest.approx(error, rel=1e-3)
 
 
@@ -63,7 +55,7 @@ def test_error_is_no_higher_than_ggmls(kind, has_importance):
     def error(data):
         return ((reference_decode(data, kind) - values) ** 2 * (importance if has_importance else 1)).sum()
 
-    assert error(encoded(kind, values, importance)[0]) <= error(ggml_encode(values, kind, importance))
+    assert error(our_encode(values, kind, importance)) <= error(ggml_encode(values, kind, importance))
 
 
 AWKWARD = {
@@ -82,7 +74,7 @@ AWKWARD = {
 @pytest.mark.parametrize("kind", SEARCHED)
 def test_awkward_blocks_come_out_about_as_well_as_in_ggml(kind, shape):
     values = AWKWARD[shape].astype(np.float32)[None]
-    ours, theirs = (reference_decode(data, kind) for data in (encoded(kind, values)[0], ggml_encode(values, kind)))
+    ours, theirs = (reference_decode(data, kind) for data in (our_encode(values, kind), ggml_encode(values, kind)))
     assert np.linalg.norm(ours - values) <= 1.5 * np.linalg.norm(theirs - values) + 0.02 * np.linalg.norm(values)
 
 
@@ -91,4 +83,4 @@ def test_awkward_blocks_come_out_about_as_well_as_in_ggml(kind, shape):
 def test_a_value_that_no_scale_can_hold_shows_in_the_error(kind, value):
     values = weights(3, 256)
     values[2, 77] = value
-    assert not np.isfinite(encoded(kind, values)[1])
+    assert not np.isfinite(our_encode_with_error(values, kind)[1])

@@ -1,4 +1,4 @@
-"""ggml's own encoders, called through ctypes."""
+"""ggml's own encoders, called through ctypes, and ours in the same form."""
 
 import ctypes
 from functools import cache
@@ -7,6 +7,8 @@ import gguf
 import numpy as np
 
 from qconvert.dtypes import byte_size
+from qconvert.kernels.encode import encode
+from qconvert.recipe import floats
 from tests.support.references import ggml_library
 
 
@@ -25,6 +27,15 @@ def ggml_encode(values, kind, importance=None):
     number = gguf.GGMLQuantizationType[kind]
     assert _quantize_chunk()(number, values.ctypes.data, out.ctypes.data, 0, *values.shape, weights) == out.size
     return out
+
+
+def our_encode(values, kind, importance=None):
+    return our_encode_with_error(values, kind, importance)[0]
+
+
+def our_encode_with_error(values, kind, importance=None):
+    out = np.empty((len(values), byte_size(kind, values.shape[1:])), np.uint8)
+    return out, encode(kind, floats(values), values.shape[1], out, importance)[0]
 
 
 def reference_decode(data, kind):
