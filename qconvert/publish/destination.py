@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -84,7 +84,7 @@ class Destination:
         self._home.mkdir(parents=True, exist_ok=True)
         work = work_folder(self._home, self._path.name)
         lock = Lock(work)
-        cleanup.callback(lock.release)
+        _undo_with(cleanup, lock.release)
         if not lock.acquire():
             hint = f"wait for it or choose another output; if no run is left, remove `{work}`"
             raise refusal("output-busy", f"another run is writing `{self._output}`", hint)
@@ -96,13 +96,19 @@ class Destination:
                     held.callback(other_lock.release)
                     self._clear(other)
         stage = Stage.fresh(work)
-        cleanup.callback(stage.settle)
+        _undo_with(cleanup, stage.settle)
         stage.create()
         return stage
 
     def _clear(self, work: Path) -> None:
         if not self._protected.input_at(work):
             clear(work)
+
+
+def _undo_with(cleanup: ExitStack, step: Callable[[], None]) -> None:
+    """Twice, since a signal may arrive in the middle of the first, as while an earlier output is being deleted."""
+    cleanup.callback(step)
+    cleanup.callback(step)
 
 
 def _remove_if_empty(folder: Path) -> None:

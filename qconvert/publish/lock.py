@@ -35,10 +35,12 @@ class Lock:
     def release(self) -> None:
         if self._descriptor is not None:
             # Closing comes first: Windows cannot remove an open file, and NFS would keep it under another name.
-            os.close(self._descriptor)
-            self._descriptor = None
-            with suppress(OSError):
-                self._path.unlink()
+            descriptor, self._descriptor = self._descriptor, None
+            try:
+                os.close(descriptor)
+            finally:
+                with suppress(OSError):
+                    self._path.unlink()
         with suppress(OSError):  # it holds another run's files, or some that could not be removed
             self._folder.rmdir()
 
