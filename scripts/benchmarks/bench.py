@@ -109,11 +109,11 @@ class Bench:
         command = [sys.executable, HERE / "peft_merge.py", base, adapter, merged]
         return self.timed(command, merged, OMP_NUM_THREADS=str(self.threads))
 
-    def converter(self, outtype="bf16"):
+    def converter(self, outtype="bf16", *options):
         output = self.folder / f"peer-{outtype}.gguf"
         script = llama_source() / "convert_hf_to_gguf.py"
         return self.timed(
-            [sys.executable, script, self.folder / "peer", "--outtype", outtype, "--outfile", output], output
+            [sys.executable, script, self.folder / "peer", "--outtype", outtype, "--outfile", output, *options], output
         )
 
     def quantizer(self, outtype, *options):

@@ -121,13 +121,23 @@ def types(bench, model, rounds):
     row("q4_k_m with an imatrix", *versus(bench.ours_warm("q4_k_m", nf4, adapter, "--imatrix", imatrix), peer))
 
 
-def width(bench, model, rounds):
+def adapters(bench, model, rounds):
+    beside_the_peer(bench, model, rounds, [(model, "lora-128"), (model, "dora-16")])
+
+
+def shapes(bench, model, rounds):
+    beside_the_peer(
+        bench, model, rounds, [(name, "lora-16") for name in ("135m", "qwen3.5", "1152-wide", "128-experts")]
+    )
+
+
+def beside_the_peer(bench, model, rounds, cases):
     table("NF4 + adapter to Q4_K_M", "Weights a second", "Peak", "qconvert", "Peer", "Ratio")
-    cases = [(model, "lora-128"), (model, "dora-16"), *((name, "lora-16") for name in ("qwen3.5", "1152-wide", "135m"))]
-    for name, kind in [*cases, ("128-experts", "lora-16")]:
+    for name, kind in cases:
         nf4, adapter = bench.inputs(name, "nf4", kind)
         ours = bench.ours_warm("q4_k_m", nf4, adapter, rounds=rounds)
-        peer = bench.peft(nf4, adapter) + bench.converter() + bench.quantizer("q4_k_m")
+        options = ["--no-mtp"] if name == "qwen3.5" else []  # the converter insists on a draft layer otherwise
+        peer = bench.peft(nf4, adapter) + bench.converter("bf16", *options) + bench.quantizer("q4_k_m")
         row(
             f"{name}, {kind}",
             f"{weight_count(bench, nf4) / ours.seconds / 1e6:,.0f} M",
@@ -217,7 +227,7 @@ def scale(bench, model, rounds):
     remove(job[1].parent)
 
 
-PARTS = {part.__name__: part for part in (headline, types, width, encoders, packings, reading, start, scale)}
+PARTS = {part.__name__: part for part in (headline, types, adapters, shapes, encoders, packings, reading, start, scale)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
