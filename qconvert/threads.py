@@ -15,7 +15,7 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 _Outcome: TypeAlias = "SimpleQueue[tuple[Any, BaseException | None]]"
 
-# Each thread needs about 16 MB, and a disk cannot keep up with more than this many.
+# Each thread needs about 20 MB, and a disk cannot keep up with more than this many.
 MOST_DEFAULT_THREADS = 32
 
 

@@ -324,3 +324,16 @@ def test_death_before_any_move_is_mended_to_one_whole_output(tmp_path, monkeypat
         raise KeyboardInterrupt
     assert held(folder) == (old if move <= len(old if case == "parts" else [output]) else new)
     assert not list(tmp_path.glob(".qconvert*"))
+
+
+def test_a_signal_while_the_earlier_output_is_deleted_leaves_only_the_new_one(tmp_path, monkeypatch):
+    def interrupted_once(path, **options):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    fill(tmp_path / "out", OLD)
+    monkeypatch.setattr(shutil, "rmtree", interrupted_once)
+    with pytest.raises(KeyboardInterrupt):
+        write(tmp_path / "out", NEW)
+    assert os.listdir(tmp_path) == ["out"]
+    assert held(tmp_path / "out") == NEW
