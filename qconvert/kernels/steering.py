@@ -2,8 +2,7 @@
 
 NF4 weights sit on 16 levels. An encoder fits its grid around those levels, and then rounds much of a small update
 away, or sometimes inflates it. So the encoder is given the merged weights plus a push along the update, and after
-every panel the push is set again from what has arrived so far, aiming to end the tile with nothing lost. That
-minimizes the squared error subject to keeping the update, whatever the block type.
+every panel the push is set again from what has arrived so far, aiming to end the tile with nothing lost.
 """
 
 import math
