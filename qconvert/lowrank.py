@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qconvert.dtypes import Floats
-from qconvert.memory import recent
+from qconvert.memory import recent, scratch
 from qconvert.recipe import PRODUCT, Recipe, in_sequence
-from qconvert.tensor import Parts, Tensor, pieces
+from qconvert.tensor import PANEL_ROWS, Parts, Tensor, pieces
 
 
 class LowRank(Tensor):
@@ -48,7 +48,8 @@ class LowRank(Tensor):
         if first + stop - start > self.matrix_rows:
             return super().recipe(start, stop, purpose)
         left, strips = self.left(index)[first:].reshape(-1), self._strips(index).reshape(-1)
-        return Recipe(PRODUCT, in_sequence(stop - start), numbers=left, table=strips, size=self.rank)
+        room = scratch(purpose, (4 * PANEL_ROWS * self.rank,))
+        return Recipe(PRODUCT, in_sequence(stop - start), room, left, strips, size=self.rank)
 
     def _strips(self, index: int) -> Floats:
         from qconvert.kernels.product import in_strips

@@ -14,10 +14,10 @@ from qconvert.dtypes import Bytes, Floats
 
 # The forms, and what `data`, `numbers` and `table` hold in each.
 ABSENT = 0
-FLOATS = 1  # -, the values, -
+FLOATS = 1  # the 32-bit values, -, -
 HALVES = 2  # the 16-bit values, -, -
 NIBBLES = 3  # two codes to a byte, a scale for each 2^`size` of them, the 16 levels
-PRODUCT = 4  # -, the left factor's rows of `size`, the right factor in strips
+PRODUCT = 4  # room for 32 of the left factor's rows, the left factor's rows of `size`, the right factor in strips
 
 # How kernels are told a float type.
 F32, BF16, F16 = 0, 1, 2
@@ -44,7 +44,7 @@ def in_sequence(count: int) -> NDArray[np.intp]:
 
 
 def floats(values: Floats) -> Recipe:
-    return Recipe(FLOATS, in_sequence(len(values)), numbers=values.reshape(-1))
+    return Recipe(FLOATS, in_sequence(len(values)), values.reshape(-1).view(np.uint8))
 
 
 NOTHING = Recipe(ABSENT, in_sequence(0))

@@ -1,49 +1,82 @@
-"""Computing a panel from a `Recipe`, with the same arithmetic as reading the tensor's rows."""
+"""Computing a panel from a `Recipe`, with the same arithmetic as reading the tensor's rows.
+
+Stored rows are turned while they are still packed, which moves a half or an eighth of the bytes. A LoRA product
+is computed turned.
+"""
 
 import numpy as np
 
 from qconvert.dtypes import Floats
 from qconvert.kernels.floats import widened
 from qconvert.kernels.grids import SPAN
-from qconvert.kernels.jit import step
-from qconvert.kernels.lanes import LANES, load, prefetch, splat, store
+from qconvert.kernels.jit import inline, step
+from qconvert.kernels.lanes import LANES, copy_bytes, load, prefetch, splat, store
 from qconvert.kernels.nibbles import nibble_values
 from qconvert.kernels.panel import Panel, turn_in
-from qconvert.kernels.product import four_rows
+from qconvert.kernels.product import four_sums
 from qconvert.recipe import HALVES, NIBBLES, PRODUCT, Recipe
+
+_VECTOR_BYTES = 4 * LANES
 
 
 @step
 def cook(recipe: Recipe, width: int, top: int, left: int, columns: int, panel: Panel, out: Floats) -> None:
-    """Fill `out` with the panel at (top, left). Rows past the last are zeros."""
-    rows, flat, size = min(LANES, len(recipe.order) - top), panel.flat, recipe.size
-    order = recipe.order[top : top + rows]
+    """Fill `out` with the panel at (top, left). Rows past the last are zeros. Panels must come from left to right."""
     if recipe.form == PRODUCT:
-        for column in range(0, columns, LANES):
-            for row in range(0, rows, 4):
-                last = rows - 1
-                wanted = order[row], order[min(row + 1, last)], order[min(row + 2, last)], order[min(row + 3, last)]
-                s0, s1, s2, s3 = four_rows(recipe.numbers, wanted, size, recipe.table, (left + column) * size)
-                store(flat, row * SPAN + column, s0)
-                store(flat, (row + 1) * SPAN + column, s1)
-                store(flat, (row + 2) * SPAN + column, s2)
-                store(flat, (row + 3) * SPAN + column, s3)
-    else:
-        halves = recipe.data[: len(recipe.data) // 2 * 2].view(np.uint16)
-        for row in range(rows):
-            first = order[row] * width + left
-            for column in range(0, columns, LANES):
-                at = first + column
-                if recipe.form == NIBBLES:
-                    prefetch(recipe.data, (at + SPAN) >> 1)  # 32 rows at once are too many for the CPU to foresee
-                    scale = recipe.numbers[np.uintp(at >> size)]
-                    values = nibble_values(recipe.data, at, recipe.table, scale, recipe.kind)
-                elif recipe.form == HALVES:
-                    prefetch(halves, at + SPAN)
-                    values = widened(recipe.kind, load(halves, at))
-                else:
-                    values = load(recipe.numbers, at)
-                store(flat, row * SPAN + column, values)
-    for at in range(rows * SPAN, LANES * SPAN, LANES):
-        store(flat, at, splat(0))
-    turn_in(flat, columns, out)
+        _product(recipe, top, left, columns, out)
+        return
+    bits = 4 if recipe.form == NIBBLES else 16 if recipe.form == HALVES else 32
+    _gather(recipe, bits, width, top, left, columns, panel)
+    turn_in(panel.flat, columns * bits // 32, out if bits == 32 else panel.packed.view(np.float32))
+    if recipe.form == HALVES:
+        for word in range(columns // 2):
+            pair = load(panel.packed, word * LANES)
+            store(out, 2 * word * LANES, widened(recipe.kind, pair & 0xFFFF))
+            store(out, (2 * word + 1) * LANES, widened(recipe.kind, pair >> 16))
+    elif recipe.form == NIBBLES:
+        for word in range(columns // 8):
+            eight, scales = load(panel.packed, word * LANES), load(panel.runs, word // 4 * LANES)
+            for place in range(8):
+                codes = (eight >> 4 * (place ^ 1)) & 15  # a byte's high nibble comes first
+                store(out, (8 * word + place) * LANES, nibble_values(codes, recipe.table, scales, recipe.kind))
+
+
+@inline
+def _gather(recipe: Recipe, bits: int, width: int, top: int, left: int, columns: int, panel: Panel) -> None:
+    """Copy the panel's stored bytes to the rows of `flat`, and for nibbles each 32 columns' scales to `runs`."""
+    size, rows = columns * bits // 8, min(LANES, len(recipe.order) - top)
+    whole = size - size % _VECTOR_BYTES
+    if rows < LANES:
+        for at in range(0, LANES * SPAN, LANES):
+            store(panel.flat, at, splat(0))
+        for run in range(columns // 32):
+            store(panel.runs, run * LANES, splat(0))
+    for row in range(rows):
+        first = recipe.order[top + row] * width + left
+        begin = first * bits >> 3
+        for done in range(0, whole, _VECTOR_BYTES):  # a constant size is copied without a call
+            prefetch(recipe.data, begin + size + done)  # 32 rows at once are too many for the CPU to foresee
+            prefetch(recipe.data, begin + size + done + 64)
+            copy_bytes(recipe.data, begin + done, panel.flat, row * SPAN + (done >> 2), _VECTOR_BYTES)
+        if whole < size:
+            copy_bytes(recipe.data, begin + whole, panel.flat, row * SPAN + (whole >> 2), size - whole)
+        if recipe.form == NIBBLES:
+            for run in range(columns >> 5):
+                panel.runs[run, row] = recipe.numbers[np.uintp((first + 32 * run) >> recipe.size)]
+
+
+@inline
+def _product(recipe: Recipe, top: int, left: int, columns: int, out: Floats) -> None:
+    rank, turned = recipe.size, recipe.data.view(np.float32)
+    if left == 0:
+        for row in range(LANES):
+            for k in range(rank):
+                is_there = top + row < len(recipe.order)
+                turned[k * LANES + row] = recipe.numbers[recipe.order[top + row] * rank + k] if is_there else 0
+    for column in range(0, columns, 4):
+        at = (left + column - column % LANES) * rank + column % LANES
+        s0, s1, s2, s3 = four_sums(turned, 0, recipe.table, (at, at + 1, at + 2, at + 3), LANES, rank)
+        store(out, column * LANES, s0)
+        store(out, (column + 1) * LANES, s1)
+        store(out, (column + 2) * LANES, s2)
+        store(out, (column + 3) * LANES, s3)

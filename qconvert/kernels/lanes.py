@@ -8,6 +8,7 @@ Vectors hold float32, int32 or truth values. Operators work on them, and a scala
 `load` and `store` count elements from the start of a contiguous array, whatever its shape, and check no bounds.
 """
 
+import itertools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
@@ -42,6 +43,16 @@ _FLOAT_VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LAN
 
 def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
     return intrinsic(typer)  # type: ignore[no-any-return]
+
+
+def _has(context: Any, feature: str) -> bool:
+    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
+
+
+@_primitive
+def has_avx512(typing: Any) -> Any:
+    """A constant of the CPU that is compiled for. It may choose the order of work, never a result."""
+    return types.boolean(), lambda context, *_: context.get_constant(types.boolean, _has(context, "avx512f"))
 
 
 def _shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
@@ -220,8 +231,7 @@ def lookup(typing: Any, table: Any, indices: Any) -> Any:
     """`table[indices]` for a float32 array of 16 entries. Indices must lie in 0..15."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        features = context.codegen().magic_tuple()[2].split(",")
-        step = 16 if "+avx512f" in features or "+avx2" not in features else 8
+        step = 16 if _has(context, "avx512f") or not _has(context, "avx2") else 8
         tables = [
             builder.load(_pointer(context, builder, table, arguments[0], _I32(at), step), align=4)
             for at in range(0, 16, step)
@@ -232,7 +242,7 @@ def lookup(typing: Any, table: Any, indices: Any) -> Any:
             if step == 8:
                 low, high = (_call(builder, "llvm.x86.avx2.permps", half.type, half, wanted) for half in tables)
                 found.append(builder.select(builder.icmp_signed(">", wanted, wanted.type([7] * 8)), high, low))
-            elif "+avx512f" in features:
+            elif _has(context, "avx512f"):
                 found.append(_call(builder, "llvm.x86.avx512.permvar.sf.512", tables[0].type, tables[0], wanted))
             else:
                 found.append(tables[0])
@@ -252,18 +262,22 @@ def transpose_square(typing: Any, source: Any, at: Any, stride: Any, target: Any
     """Copy a 16 x 16 square of 32-bit elements with rows and columns swapped. Strides count elements."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        def row(array_type: Any, place: Any, number: int) -> Any:
-            array, first, step = place
-            index = builder.add(first, builder.mul(step, step.type(number)))
-            return _pointer(context, builder, array_type, array, index, 16)
+        side = 16 if _has(context, "avx512f") else 8  # of the squares that fit in registers
 
-        rows = [builder.load(row(source, arguments[:3], number), align=4) for number in range(16)]
-        for bit in (8, 4, 2, 1):  # each round swaps one bit of the row number with that bit of the column number
-            upper = [16 + column - bit if column & bit else column for column in range(16)]
-            lower = [16 + column if column & bit else column + bit for column in range(16)]
-            rows = [_shuffle(builder, rows[n & ~bit], rows[n | bit], lower if n & bit else upper) for n in range(16)]
-        for number, vector in enumerate(rows):
-            builder.store(vector, row(target, arguments[3:], number), align=4)
+        def pointer(array_type: Any, place: Any, row: int, column: int) -> Any:
+            array, first, step = place
+            index = builder.add(builder.add(first, step.type(column)), builder.mul(step, step.type(row)))
+            return _pointer(context, builder, array_type, array, index, side)
+
+        for top, left in itertools.product(range(0, 16, side), repeat=2):
+            rows = [builder.load(pointer(source, arguments[:3], top + n, left), align=4) for n in range(side)]
+            for bit in (8, 4, 2, 1)[side == 8 :]:  # each round swaps one bit of the row number with the column's
+                upper = [side + column - bit if column & bit else column for column in range(side)]
+                lower = [side + column if column & bit else column + bit for column in range(side)]
+                pairs = ((rows[n & ~bit], rows[n | bit], lower if n & bit else upper) for n in range(side))
+                rows = [_shuffle(builder, *pair) for pair in pairs]
+            for number, vector in enumerate(rows):
+                builder.store(vector, pointer(target, arguments[3:], left + number, top), align=4)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
 

@@ -15,8 +15,8 @@ NF4_LEVELS = np.array([
 
 
 @inline
-def nibble_values(packed: Bytes, at: int, levels: Floats, scale: np.float32, kind: int) -> Lanes:
-    return rounded_to(kind, lookup(levels, load_pairs(packed, at >> 1, 4)) * scale)
+def nibble_values(codes: Lanes, levels: Floats, scale: Lanes, kind: int) -> Lanes:
+    return rounded_to(kind, lookup(levels, codes) * scale)
 
 
 @kernel
@@ -24,7 +24,7 @@ def decode(packed: Bytes, levels: Floats, scales: Floats, block: int, kind: int,
     """Decode `len(scales)` whole blocks, of a multiple of 32 values each, rounding to the float type `kind`."""
     for index in range(scales.size):
         for at in range(index * block, (index + 1) * block, LANES):
-            store(out, at, nibble_values(packed, at, levels, scales[index], kind))
+            store(out, at, nibble_values(load_pairs(packed, at >> 1, 4), levels, scales[index], kind))
 
 
 @kernel

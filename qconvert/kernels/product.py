@@ -4,7 +4,7 @@ import numpy as np
 
 from qconvert.dtypes import Floats
 from qconvert.kernels.jit import inline, kernel
-from qconvert.kernels.lanes import LANES, Lanes, copy_bytes, fma, load, splat, store
+from qconvert.kernels.lanes import LANES, Lanes, copy_bytes, fma, has_avx512, load, splat, store
 from qconvert.memory import aligned_bytes
 
 _CACHED_VALUES = 32768  # of the right factor at a time, to stay in the second-level cache
@@ -22,16 +22,21 @@ def in_strips(right: Floats) -> Floats:
 
 
 @inline
-def four_rows(
-    left: Floats, rows: tuple[int, int, int, int], rank: int, strips: Floats, at: int
+def four_sums(
+    vectors: Floats, at: int, scalars: Floats, firsts: tuple[int, int, int, int], stride: int, rank: int
 ) -> tuple[Lanes, Lanes, Lanes, Lanes]:
-    """Four rows of the flat `left` times the strip at `at`."""
-    l0, l1, l2, l3 = left[rows[0] * rank :], left[rows[1] * rank :], left[rows[2] * rank :], left[rows[3] * rank :]
+    """Four weighted sums of the `rank` vectors from `at` on. Each one's weights lie `stride` apart in `scalars`."""
+    w0, w1, w2, w3 = scalars[firsts[0] :], scalars[firsts[1] :], scalars[firsts[2] :], scalars[firsts[3] :]
     s0 = s1 = s2 = s3 = splat(0)
     for k in range(rank):
-        values = load(strips, at + k * LANES)
-        s0, s1 = fma(values, l0[k], s0), fma(values, l1[k], s1)
-        s2, s3 = fma(values, l2[k], s2), fma(values, l3[k], s3)
+        values, place = load(vectors, at + k * LANES), np.uintp(k * stride)
+        s0, s1 = fma(values, w0[place], s0), fma(values, w1[place], s1)
+        if has_avx512():
+            s2, s3 = fma(values, w2[place], s2), fma(values, w3[place], s3)
+    if not has_avx512():  # four sums would take every register
+        for k in range(rank):
+            values, place = load(vectors, at + k * LANES), np.uintp(k * stride)
+            s2, s3 = fma(values, w2[place], s2), fma(values, w3[place], s3)
     return s0, s1, s2, s3
 
 
@@ -53,9 +58,10 @@ def multiply(left: Floats, strips: Floats, add: bool, out: Floats, spare: Floats
     group = max(1, _CACHED_VALUES // (rank * LANES))
     for first in range(0, len(strips), group):
         for row in range(0, rows, 4):
-            wanted = row, min(row + 1, rows - 1), min(row + 2, rows - 1), min(row + 3, rows - 1)
+            at, last = row * rank, (rows - 1) * rank
+            firsts = at, min(at + rank, last), min(at + 2 * rank, last), min(at + 3 * rank, last)
             for strip in range(first, min(first + group, len(strips))):
-                s0, s1, s2, s3 = four_rows(left, wanted, rank, strips, strip * rank * LANES)
+                s0, s1, s2, s3 = four_sums(strips, strip * rank * LANES, left, firsts, 1, rank)
                 _put(out, row, strip * LANES, s0, add, spare)
                 if row + 1 < rows:
                     _put(out, row + 1, strip * LANES, s1, add, spare)

@@ -62,10 +62,32 @@ def nearest_iq4(places: Lanes) -> Lanes:
 
 
 @inline
-def _nearest(grid: Grid, codebook: Floats | None, places: Lanes) -> Lanes:
+def _nearest(grid: Grid, codebook: Floats | None, places: Lanes, may_clip: bool) -> Lanes:
     if codebook is not None:
         return lookup(codebook, nearest_iq4(places))
-    return round_even(clamp(places, grid.low, grid.high))
+    return round_even(clamp(places, grid.low, grid.high) if may_clip else places)
+
+
+@inline
+def _sums(
+    grid: Grid,
+    codebook: Floats | None,
+    importance: Floats | None,
+    left: int,
+    values: Floats,
+    first: int,
+    line: tuple[Lanes, Lanes],
+    may_clip: bool,
+) -> tuple[Lanes, Lanes, Lanes]:
+    """The weighted sums of q, q * q and q * x over a run, where q is the level nearest to `line`'s place for x."""
+    sum_q = sum_qq = sum_qx = splat(0)
+    for column in range(first, first + grid.run):
+        x = load(values, column * LANES)
+        weighted = q = _nearest(grid, codebook, fma(x, *line), may_clip)
+        if importance is not None:
+            weighted = q * importance[np.uintp(left + column)]
+        sum_q, sum_qq, sum_qx = sum_q + weighted, fma(weighted, q, sum_qq), fma(weighted, x, sum_qx)
+    return sum_q, sum_qq, sum_qx
 
 
 @inline
@@ -121,8 +143,8 @@ def search(
 
     for run in range(runs):
         first = run * grid.run
-        start, per_reach = load(panel.runs, 2 * run * LANES), inverse(load(panel.runs, (2 * run + 1) * LANES))
-        count, sum_x = np.float32(grid.run), splat(0)
+        start, reach = load(panel.runs, 2 * run * LANES), load(panel.runs, (2 * run + 1) * LANES)
+        per_reach, count, sum_x = inverse(reach), np.float32(grid.run), splat(0)
         if importance is not None:
             count = np.float32(0)
             for column in range(first, first + grid.run):
@@ -135,19 +157,18 @@ def search(
 
         least, best_scale, best_offset = splat(np.inf), splat(0), splat(0)
         for number in range(len(tries)):
-            stretch = per_reach * (tries[number, 1] - tries[number, 0])
-            shift = tries[number, 0] - start * stretch
-            sum_q = sum_qq = sum_qx = splat(0)
-            for column in range(first, first + grid.run):
-                x = load(values, column * LANES)
-                weighted = q = _nearest(grid, codebook, fma(x, stretch, shift))
-                if importance is not None:
-                    weighted = q * importance[left + column]
-                sum_q, sum_qq, sum_qx = sum_q + weighted, fma(weighted, q, sum_qq), fma(weighted, x, sum_qx)
+            near, far = tries[number, 0], tries[number, 1]
+            stretch = per_reach * (far - near)
+            line = stretch, near - start * stretch
+            # Most tries stay on the grid, and their loop is a third shorter without the clamp.
+            if (near if grid.has_offset else -abs(far)) > grid.low - 0.45 and abs(far) < grid.high + 0.45:
+                sum_q, sum_qq, sum_qx = _sums(grid, codebook, importance, left, values, first, line, False)
+            else:
+                sum_q, sum_qq, sum_qx = _sums(grid, codebook, importance, left, values, first, line, True)
 
             mean_q = sum_q * per_count if grid.has_offset else splat(0)
             spread, together = sum_qq - sum_q * mean_q, sum_qx - sum_x * mean_q
-            scale = where(spread > 1e-3 * count, together / spread, inverse(stretch))
+            scale = where(spread > 1e-3 * count, together / spread, reach * (1 / (far - near)))
             if grid.scale_high:
                 stored_scale = round_even(clamp(scale * per_scale_step, grid.scale_low, grid.scale_high))
                 scale = stored_scale * scale_step
