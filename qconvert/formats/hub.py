@@ -5,7 +5,9 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 import huggingface_hub as hub
 import numpy as np
@@ -85,12 +87,19 @@ class Repo:
             return hub.get_hf_file_metadata(self._url(name)).size or 0
 
     def first_bytes(self, name: str, count: int) -> bytes:
-        with self.explained():
-            headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-            timeout = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-            response = get_session().get(self._url(name), headers=headers, timeout=timeout)
+        """Streamed, since a mirror that ignores `Range` sends the whole file."""
+        session: Any = get_session()
+        is_httpx = callable(session.stream)  # huggingface_hub 0.x is built on requests
+        get = partial(session.stream, "GET") if is_httpx else partial(session.get, stream=True)
+        headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+        timeout, data = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
+        with self.explained(), get(self._url(name), headers=headers, timeout=timeout) as response:
             hf_raise_for_status(response)
-            return response.content[:count]
+            for chunk in (response.iter_bytes if is_httpx else response.iter_content)(_FIRST_RANGE):
+                data += chunk
+                if len(data) >= count:
+                    break
+        return bytes(data[:count])
 
     @contextmanager
     def explained(self) -> Iterator[None]:

@@ -4,6 +4,7 @@ import hashlib
 import json
 import shutil
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -44,6 +45,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(404, {"X-Error-Code": "EntryNotFound"})
         content = (folder / name).read_bytes()
         headers = {"X-Repo-Commit": commit_of(folder), "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
+        if self.headers["Range"] and self.server.endless:
+            return self.send_endlessly(content)
         if span := self.headers["Range"]:
             return self.reply(206, headers, content[: int(span.removeprefix("bytes=0-")) + 1])
         if self.command == "GET":
@@ -60,6 +63,16 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.wfile.write(content)
 
+    def send_endlessly(self, content):
+        """As a mirror that ignores `Range` would send a large shard. Counts the megabytes that were taken."""
+        self.send_response(200)
+        self.end_headers()
+        with suppress(ConnectionError):
+            self.wfile.write(content)
+            for _ in range(256):
+                self.wfile.write(bytes(1 << 20))
+                self.server.endless += 1
+
     def log_message(self, *arguments):
         pass
 
@@ -67,7 +80,7 @@ class Handler(BaseHTTPRequestHandler):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.sent, server.is_down = tmp_path / "hub", [], False
+    server.root, server.sent, server.is_down, server.endless = tmp_path / "hub", [], False, 0
     endpoint = f"http://127.0.0.1:{server.server_port}"
     settings = {
         "ENDPOINT": endpoint,
@@ -150,6 +163,12 @@ def test_a_long_header(hub):
     tensors = open_model("org/many", {}).tensors
     assert "model.safetensors" not in hub.sent
     assert tensors["tensor.3999"].array().tolist() == [3999]
+
+
+def test_a_mirror_that_ignores_ranges_is_not_read_to_the_end(hub):
+    hub.endless = 1
+    assert UP in open_model("org/base", {}).tensors
+    assert hub.endless < 100
 
 
 @pytest.mark.parametrize("setting", ["offline", "down"])
