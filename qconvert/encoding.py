@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from qconvert import recipe
-from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats
+from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
 from qconvert.errors import Refusal, refusal
 from qconvert.keep.tally import Tally
 from qconvert.kernels import floats
@@ -17,6 +17,8 @@ from qconvert.memory import recent, scratch
 from qconvert.plan import Entry
 from qconvert.tensor import TILE_WEIGHTS, may_be_infinite
 
+JOB_BYTES = 9 << 19  # what a job reads, and what it writes, unless one tile is more: 8M weights of Q4_K
+
 # How many standard deviations a loss must stand clear of chance before it is made up. On a quantized base a loss
 # is expected; on a float base there is none, unless the floats were once quantized.
 _DOUBT_IF_FLOAT = 4.0
@@ -25,12 +27,14 @@ _SAMPLE_WEIGHTS = 1 << 16  # on about this many
 
 
 def row_ranges(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
-    """How to cut the work on the one tensor of these entries: as many tiles at once as fit in one tile's memory."""
+    """How to cut the work on the one tensor of these entries: as many tiles at once as fit in `JOB_BYTES`."""
     tensor = entries[0].tensor
-    if not all(map(_is_encoded, entries)):
+    if not (tensor.size and all(map(_is_encoded, entries))):
         return tensor.tiles()
     sources = (tensor.parts.base, tensor.parts.update) if tensor.parts else (tensor,)
-    return tensor.tiles(joined=32 // max(4, len(entries) * 4, *(source.recipe_bits for source in sources)) or 1)
+    read = sum(source.recipe_bits for source in sources) * tensor.width // 8
+    written = sum(byte_size(entry.type, (tensor.width,)) for entry in entries)
+    return tensor.tiles(joined=max(1, JOB_BYTES // (max(read, written) * tensor.tile_rows())))
 
 
 def _is_encoded(entry: Entry) -> bool:

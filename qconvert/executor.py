@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from qconvert.dtypes import TORCH_NAMES, Bytes, byte_size
-from qconvert.encoding import Rows, row_ranges
+from qconvert.encoding import JOB_BYTES, Rows, row_ranges
 from qconvert.formats.sink import Sink
 from qconvert.keep.tally import Tally
 from qconvert.kernels.finite import checksum
@@ -45,7 +45,7 @@ def run(
             entry, row_bytes = target.entry, byte_size(target.entry.type, (tensor.width,))
             lead, size = (target.offset + start * row_bytes) % PAGE, (stop - start) * row_bytes
             padding = entry.padding if stop == tensor.rows else 0
-            buffer = _reuse(spare_buffers, PAGE + size + padding)
+            buffer = _reuse(spare_buffers, PAGE + size + padding, 2 * PAGE + JOB_BYTES // len(targets))
             out = buffer[lead : lead + size]
             tally = rows.encode(entry, out)
             if padding:
@@ -108,10 +108,9 @@ def _targets(files: Sequence[WeightFile]) -> Iterator[list[_Target]]:
         yield [queue.pop() for queue in waiting if queue[-1].entry.tensor is tensor]
 
 
-def _reuse(spare: list[Bytes], size: int) -> Bytes:
+def _reuse(spare: list[Bytes], size: int, usual: int) -> Bytes:
     """A buffer of at least `size` bytes. One that is too small is dropped, so their number stays that of the window."""
-    try:
-        buffer = spare.pop()
-    except IndexError:
-        return aligned_bytes(size)
-    return buffer if len(buffer) >= size else aligned_bytes(size)
+    with suppress(IndexError):
+        if len(buffer := spare.pop()) >= size:
+            return buffer
+    return aligned_bytes(max(size, usual))  # buffers that grow in steps leave holes in the heap

@@ -8,7 +8,8 @@ import pytest
 from llvmlite.binding import get_host_cpu_features
 
 from qconvert import views
-from qconvert.dtypes import NUMPY_TYPES
+from qconvert.dtypes import NUMPY_TYPES, byte_size
+from qconvert.encoding import JOB_BYTES, row_ranges
 from qconvert.errors import Refusal
 from qconvert.executor import run
 from qconvert.formats.safetensors import read_header
@@ -62,6 +63,17 @@ def test_encoding_from_stored_rows_equals_ggml_on_the_values_read(tmp_path, sour
         base = unpack(read_header(GOLDEN / "bnb-cuda" / "packed.safetensors")[0], {})[f"{source}.weight"]
     tensor = views.take_rows(with_update(base), np.random.default_rng(2).permutation(base.rows)[5:])
     assert written(tmp_path, tensor, ["Q8_0"], keep_update=False) == [ggml_encode(tensor.array(), "Q8_0").tobytes()]
+
+
+@pytest.mark.parametrize("dtypes", [["Q2_K"], ["Q8_0"], ["Q6_K", "Q4_K", "Q8_0"]])
+@pytest.mark.parametrize("shape", [(5376, 21504), (21504, 5376), (262144, 5376)])
+def test_a_jobs_bytes_are_bounded_since_many_threads_hold_many_jobs(shape, dtypes):
+    tensor = views.zeros(shape)
+    tensor.recipe_bits = 4
+    sizes = [stop - start for start, stop in row_ranges([Entry("weight", tensor, dtype) for dtype in dtypes])]
+    assert sum(sizes) == tensor.rows
+    largest = max(sizes) * max(tensor.width // 2, sum(byte_size(dtype, (tensor.width,)) for dtype in dtypes))
+    assert JOB_BYTES // 2 < largest <= JOB_BYTES
 
 
 def test_each_expert_is_encoded_with_its_own_importance(tmp_path):
@@ -121,11 +133,12 @@ def test_drives_without_direct_io_and_systems_without_positional_reads(tmp_path,
 
 
 @pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="this CPU cannot run AVX2 code")
-def test_bytes_are_the_same_when_held_to_avx2(tmp_path):
+@pytest.mark.parametrize("features", ["+avx2,+fma", "+avx,+fma"])
+def test_bytes_are_the_same_on_an_older_cpu(tmp_path, features):
     def convert(name, **settings):
         inputs = ["--base", GOLDEN / "tiny" / "base", "--adapter", GOLDEN / "tiny" / "adapter"]
         command = [sys.executable, "-m", "qconvert", "gguf", *inputs, "--outtype", "q4_k_m,bf16", "-o", tmp_path / name]
         subprocess.run(command, check=True, cwd=ROOT, env=os.environ | settings)
         return [path.read_bytes() for path in sorted((tmp_path / name).iterdir())]
 
-    assert convert("held", NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma") == convert("host")
+    assert convert("held", NUMBA_CPU_NAME="x86-64", NUMBA_CPU_FEATURES=features) == convert("host")
