@@ -48,8 +48,8 @@ class LowRank(Tensor):
         if first + stop - start > self.matrix_rows:
             return super().recipe(start, stop, purpose)
         left, strips = self.left(index)[first:].reshape(-1), self._strips(index).reshape(-1)
-        room = scratch(purpose, (4 * PANEL_ROWS * self.rank,))
-        return Recipe(PRODUCT, in_sequence(stop - start), room, left, strips, size=self.rank)
+        room = scratch(purpose, (self.rank * PANEL_ROWS,), np.float32)
+        return Recipe(PRODUCT, in_sequence(stop - start), numbers=left, table=strips, size=self.rank, room=room)
 
     def _strips(self, index: int) -> Floats:
         from qconvert.kernels.product import in_strips

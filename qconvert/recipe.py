@@ -17,7 +17,7 @@ ABSENT = 0
 FLOATS = 1  # the 32-bit values, -, -
 HALVES = 2  # the 16-bit values, -, -
 NIBBLES = 3  # two codes to a byte, a scale for each 2^`size` of them, the 16 levels
-PRODUCT = 4  # room for 32 of the left factor's rows, the left factor's rows of `size`, the right factor in strips
+PRODUCT = 4  # -, the left factor's rows of `size`, the right factor in strips
 
 # How kernels are told a float type.
 F32, BF16, F16 = 0, 1, 2
@@ -36,6 +36,7 @@ class Recipe(NamedTuple):
     table: Floats = _NO_NUMBERS
     kind: int = F32  # the float type of the values
     size: int = 0
+    room: Floats = _NO_NUMBERS  # for the kernel to hold 32 rows of a product's left factor
 
 
 @lru_cache(64)

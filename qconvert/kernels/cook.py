@@ -10,7 +10,7 @@ from qconvert.dtypes import Floats
 from qconvert.kernels.floats import widened
 from qconvert.kernels.grids import SPAN
 from qconvert.kernels.jit import inline, step
-from qconvert.kernels.lanes import LANES, copy_bytes, load, prefetch, splat, store
+from qconvert.kernels.lanes import LANES, copy_bytes, float_bits, load, prefetch, splat, store
 from qconvert.kernels.nibbles import nibble_values
 from qconvert.kernels.panel import Panel, turn_in
 from qconvert.kernels.product import four_sums
@@ -27,15 +27,15 @@ def cook(recipe: Recipe, width: int, top: int, left: int, columns: int, panel: P
         return
     bits = 4 if recipe.form == NIBBLES else 16 if recipe.form == HALVES else 32
     _gather(recipe, bits, width, top, left, columns, panel)
-    turn_in(panel.flat, columns * bits // 32, out if bits == 32 else panel.packed.view(np.float32))
+    turn_in(panel.flat, columns * bits // 32, out if bits == 32 else panel.packed)
     if recipe.form == HALVES:
         for word in range(columns // 2):
-            pair = load(panel.packed, word * LANES)
+            pair = float_bits(load(panel.packed, word * LANES))
             store(out, 2 * word * LANES, widened(recipe.kind, pair & 0xFFFF))
             store(out, (2 * word + 1) * LANES, widened(recipe.kind, pair >> 16))
     elif recipe.form == NIBBLES:
         for word in range(columns // 8):
-            eight, scales = load(panel.packed, word * LANES), load(panel.runs, word // 4 * LANES)
+            eight, scales = float_bits(load(panel.packed, word * LANES)), load(panel.runs, word // 4 * LANES)
             for place in range(8):
                 codes = (eight >> 4 * (place ^ 1)) & 15  # a byte's high nibble comes first
                 store(out, (8 * word + place) * LANES, nibble_values(codes, recipe.table, scales, recipe.kind))
@@ -67,7 +67,7 @@ def _gather(recipe: Recipe, bits: int, width: int, top: int, left: int, columns:
 
 @inline
 def _product(recipe: Recipe, top: int, left: int, columns: int, out: Floats) -> None:
-    rank, turned = recipe.size, recipe.data.view(np.float32)
+    rank, turned = recipe.size, recipe.room
     if left == 0:
         for row in range(LANES):
             for k in range(rank):

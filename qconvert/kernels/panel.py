@@ -25,7 +25,7 @@ class Panel(NamedTuple):
     """Working memory. Every array but `flat` and `rows` is [count, lanes]."""
 
     flat: Floats  # values before they are turned: [lanes, SPAN]
-    packed: NDArray[np.int32]  # words of two or eight values, turned
+    packed: Floats  # the same once turned, where a word's bits hold two or eight values
     values: Floats  # what is being encoded
     update: Floats
     runs: Floats  # two numbers for each run, passed from one step to the next
@@ -36,9 +36,9 @@ class Panel(NamedTuple):
 
 def thread_panel() -> Panel:
     if not hasattr(_per_thread, "panel"):
-        flat, values, update, runs = (_vectors(count).view(np.float32) for count in (SPAN, SPAN, SPAN, 32))
+        flat, *turned = (_vectors(count).view(np.float32) for count in (SPAN, SPAN // 2, SPAN, SPAN, 32))
         packing = _vectors(FIELDS), _vectors(WORDS), _vectors(WORDS).reshape(LANES, WORDS)
-        _per_thread.panel = Panel(flat.reshape(LANES, SPAN), _vectors(SPAN // 2), values, update, runs, *packing)
+        _per_thread.panel = Panel(flat.reshape(LANES, SPAN), *turned, *packing)
     panel: Panel = _per_thread.panel
     return panel
 
