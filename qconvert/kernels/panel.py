@@ -36,9 +36,10 @@ class Panel(NamedTuple):
 
 def thread_panel() -> Panel:
     if not hasattr(_per_thread, "panel"):
-        flat, *turned = (_vectors(count).view(np.float32) for count in (SPAN, SPAN // 2, SPAN, SPAN, 32))
+        counts = SPAN, SPAN // 2, SPAN, SPAN, 32
+        flat, packed, values, update, runs = (_vectors(count).view(np.float32) for count in counts)
         packing = _vectors(FIELDS), _vectors(WORDS), _vectors(WORDS).reshape(LANES, WORDS)
-        _per_thread.panel = Panel(flat.reshape(LANES, SPAN), *turned, *packing)
+        _per_thread.panel = Panel(flat.reshape(LANES, SPAN), packed, values, update, runs, *packing)
     panel: Panel = _per_thread.panel
     return panel
 

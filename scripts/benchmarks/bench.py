@@ -82,8 +82,10 @@ class Bench:
         )
 
     def ours(self, *job, threads=None, **settings):
+        """With `threads`, the whole process is held to so many cores, or the thread that writes would get its own."""
         arguments, output = self.arguments(*job)
-        return self.timed([*QCONVERT, *arguments, "--threads", threads or self.threads], output, **settings)
+        pin = ["taskset", "-c", ",".join(map(str, sorted(os.sched_getaffinity(0))[:threads]))] if threads else []
+        return self.timed([*pin, *QCONVERT, *arguments, "--threads", threads or self.threads], output, **settings)
 
     def ours_warm(self, *job, rounds=3, **options):
         """The median of some runs, after one that compiles kernels and reads the inputs into the page cache."""
@@ -119,3 +121,9 @@ class Bench:
     def quantizer(self, outtype, *options):
         source, output = self.folder / "peer-bf16.gguf", self.folder / "peer-quantized.gguf"
         return self.timed([llama_program("llama-quantize"), *options, source, output, outtype, self.threads], output)
+
+
+def uncache(path):
+    """Take a file out of the page cache."""
+    with path.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from bench import HERE, QCONVERT, Bench, median, remove, size_of
+from bench import HERE, QCONVERT, Bench, median, remove, size_of, uncache
 from shapes import MODELS
 
 from qconvert.threads import default_threads
@@ -87,7 +87,7 @@ def headline(bench, model, rounds):
     job, peer = jobs["NF4 + adapter to Q4_K_M"][0], medians["NF4 + adapter to Q4_K_M"][1]
     table("NF4 + adapter to Q4_K_M", "qconvert", "Peer", "Ratio")
     row("`--no-keep-update`", *versus(bench.ours_warm(*job, "--no-keep-update"), peer))
-    row("one thread, against the peer's " + str(bench.threads), *versus(bench.ours_warm(*job, threads=1), peer))
+    bench.ours(*job)
     usual = digest(bench)
     if platform.machine() == "x86_64":
         held = bench.ours_warm(*job, NUMBA_CPU_NAME="haswell", NUMBA_CPU_FEATURES="+avx2,+fma")
@@ -102,6 +102,22 @@ def headline(bench, model, rounds):
 def digest(bench):
     bench.timed(["cksum", bench.out.with_suffix(".gguf")])
     return bench.log()
+
+
+def cores(bench, model, rounds):
+    nf4, usual, wide = bench.inputs(model, "nf4", "lora-16", "lora-128")
+    jobs = {
+        "Q4_K_M": ("q4_k_m", nf4, usual),
+        "Q2_K": ("q2_k", nf4, usual),
+        "IQ4_XS": ("iq4_xs", nf4, usual),
+        "Q4_K_M, rank 128": ("q4_k_m", nf4, wide),
+    }
+    table(f"NF4 + adapter, {model}, to", "One core", "Two cores", "Ratio", "Start-up", "Disk", "Peak on 32 threads")
+    for name, job in jobs.items():
+        one, two = (bench.ours_warm(*job, rounds=rounds, threads=count) for count in (1, 2))
+        limits = (f"{seconds:.2f} s" for seconds in (bench.breakdown(*job)["start"], bench.disk_seconds(two.written)))
+        ratio = f"{one.seconds / two.seconds:.2f}x"
+        row(name, show(one)[0], show(two)[0], ratio, *limits, show(bench.ours(*job, threads=32))[1])
 
 
 def types(bench, model, rounds):
@@ -204,30 +220,40 @@ def scale(bench, model, rounds):
         remove(leftover)
     if (free := shutil.disk_usage(bench.folder).free) < 42e9:
         sys.exit(f"the 31B model and its output need 42 GB, and {free / 1e9:.0f} GB are free")
-    table("NF4 + adapter to Q4_K_M", "Weights a second", "Time", "Peak", "Written", "On one thread", "Serial or Python")
+    titles = "Weights a second", "Time", "Peak", "Written", "On one core", "Python", "With start-up", "Peak, 32 threads"
+    table("NF4 + adapter to Q4_K_M", *titles)
     for name, kind in ((model, "lora-16"), ("31b", "lora-8")):
         job = ("q4_k_m", *bench.inputs(name, "nf4", kind))
-        spent, alone, cost = bench.breakdown(*job), bench.ours(*job, threads=1), bench.ours_warm(*job, rounds=rounds)
-        rate, serial = (
-            weight_count(bench, job[1]) / cost.seconds,
-            (spent["start"] + spent["python"]) / sum(spent.values()),
+        # The first two runs bring the inputs into the page cache, for one core as for all.
+        crowded, spent, alone = bench.ours(*job, threads=32), bench.breakdown(*job), bench.ours(*job, threads=1)
+        cost, work = median(bench.ours(*job) for _ in range(rounds)), sum(spent.values())
+        row(
+            name,
+            f"{weight_count(bench, job[1]) / cost.seconds / 1e6:,.0f} M",
+            *show(cost),
+            f"{alone.seconds / cost.seconds:.2f}x as long",
+            f"{spent['python'] / (work - spent['start']):.1%}",
+            f"{(spent['python'] + spent['start']) / work:.1%}",
+            show(crowded)[1],
         )
-        row(name, f"{rate / 1e6:,.0f} M", *show(cost), f"{alone.seconds / cost.seconds:.2f}x as long", f"{serial:.1%}")
     file = bench.out.with_suffix(".gguf")
     table("31b", "Time")
     for command in (["inspect"], ["verify", "--quick"]):
         for what, path in (("NF4 folder", job[1]), ("GGUF", file)):
             row(f"`{' '.join(command)}` {what}", show(bench.timed([*QCONVERT, *command, path], exits=(0, 1)))[0])
-    bench.timed(plain_read(file))  # so that both find the page cache alike
-    row(f"a plain read of the {size_of(file) / 1e9:.1f} GB GGUF", show(bench.timed(plain_read(file)))[0])
-    row("`verify` GGUF", " and ".join(show(bench.timed([*QCONVERT, "verify", file]))[:2]))
+    for name, command in (("a plain read", plain_read(file)), ("`verify`", [*QCONVERT, "verify", file])):
+        uncache(file)
+        row(f"{name} of the GGUF, from the disk", " and ".join(show(bench.timed(command))[:2]))
     generate = ["-m", file, "-p", "Hello", "-n", 1, "-c", 256, "-no-cnv", "--no-warmup", "--no-repack", "-fit", "off"]
     row("llama.cpp loads it and gives a token", show(bench.timed([llama_program("llama-completion"), *generate]))[0])
     remove(file)
     remove(job[1].parent)
 
 
-PARTS = {part.__name__: part for part in (headline, types, adapters, shapes, encoders, packings, reading, start, scale)}
+PARTS = {
+    part.__name__: part
+    for part in (headline, cores, types, adapters, shapes, encoders, packings, reading, start, scale)
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
