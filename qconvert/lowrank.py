@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from qconvert.dtypes import Floats
-from qconvert.memory import recent, scratch
+from qconvert.memory import forget, recent, scratch
 from qconvert.recipe import PRODUCT, Recipe, in_sequence
 from qconvert.tensor import PANEL_ROWS, Parts, Tensor, pieces
 
@@ -48,6 +48,9 @@ class LowRank(Tensor):
         if first + stop - start > self.matrix_rows:
             return super().recipe(start, stop, purpose)
         left, strips = self.left(index)[first:].reshape(-1), self._strips(index).reshape(-1)
+        if first + stop - start == self.matrix_rows:  # encoders go through a matrix once, from the top
+            forget((self, "left", index))
+            forget((self, "strips", index))
         room = scratch(purpose, (self.rank * PANEL_ROWS,), np.float32)
         return Recipe(PRODUCT, in_sequence(stop - start), numbers=left, table=strips, size=self.rank, room=room)
 

@@ -69,6 +69,14 @@ def recent(key: Hashable, compute: Callable[[], Array]) -> Array:
     return result
 
 
+def forget(key: Hashable) -> None:
+    """Let go of what is unlikely to be asked for again. Its pages then serve the next tensor without faulting."""
+    global _held
+    with _slots_lock:
+        if (slot := _slots.pop(key, None)) and slot.value is not None:
+            _held -= slot.value.nbytes
+
+
 def forget_recent() -> None:
     """Empty the cache, which also lets go of the tensors and files that its keys name."""
     global _held

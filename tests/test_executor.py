@@ -76,6 +76,14 @@ def test_a_jobs_bytes_are_bounded_since_many_threads_hold_many_jobs(shape, dtype
     assert JOB_BYTES // 2 < largest <= JOB_BYTES
 
 
+def test_factors_are_held_until_their_last_row_is_encoded():
+    reads = []
+    update = LowRank((96, 32), 1, lambda _: reads.append(0) or np.ones((96, 1)), lambda _: np.ones((1, 32)))
+    for start, count in [(0, 1), (32, 1), (64, 1), (0, 2)]:
+        update.recipe(start, start + 32, "update")
+        assert len(reads) == count
+
+
 def test_each_expert_is_encoded_with_its_own_importance(tmp_path):
     rng = np.random.default_rng(3)
     values, importance = rng.normal(size=(3, 5, 256)), rng.uniform(size=(3, 256)).astype(np.float32) ** 4

@@ -91,10 +91,12 @@ class Bench:
         """The median of some runs, after one that compiles kernels and reads the inputs into the page cache."""
         return median([self.ours(*job, **options) for _ in range(rounds + 1)][1:])
 
-    def breakdown(self, *job):
-        arguments, output = self.arguments(*job)
-        self.timed([sys.executable, HERE / "breakdown.py", *arguments], output)
-        return json.loads(self.log().splitlines()[-1])
+    def breakdown(self, *job, rounds=1):
+        (arguments, output), runs = self.arguments(*job), []
+        for _ in range(rounds):
+            self.timed([sys.executable, HERE / "breakdown.py", *arguments], output)
+            runs.append(json.loads(self.log().splitlines()[-1]))
+        return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
 
     def disk_seconds(self, size):
         """How long `dd` takes to write and sync so many bytes with direct I/O."""

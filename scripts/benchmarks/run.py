@@ -72,7 +72,7 @@ def headline(bench, model, rounds):
 
     table("Job", "Start-up", "Kernels", "Disk", "Time over start-up + the larger", "Python among tiles", "Binds at")
     for name, (job, _) in jobs.items():
-        ours, spent = medians[name][0], bench.breakdown(*job)
+        ours, spent = medians[name][0], bench.breakdown(*job, rounds=rounds)
         kernels, disk = spent["kernels"] / bench.threads, bench.disk_seconds(ours.written)
         share = spent["python"] / (spent["kernels"] + spent["io"] + spent["python"])
         times = (f"{seconds:.2f} s" for seconds in (spent["start"], kernels, disk))
