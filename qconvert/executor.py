@@ -11,7 +11,7 @@ from qconvert.encoding import JOB_BYTES, Rows, row_ranges
 from qconvert.formats.sink import Sink
 from qconvert.keep.tally import Tally
 from qconvert.kernels.finite import checksum
-from qconvert.memory import PAGE, aligned_bytes, forget_recent
+from qconvert.memory import PAGE, aligned_bytes
 from qconvert.plan import Entry, Outcome, WeightFile
 from qconvert.reports import Progress
 from qconvert.threads import in_order
@@ -60,7 +60,6 @@ def run(
     done, total = 0, sum(left.values())
     sinks: dict[WeightFile, Sink] = {}
     with ExitStack() as stack:
-        stack.callback(forget_recent)
 
         def append(file: WeightFile, buffer: Bytes, size: int) -> None:
             nonlocal done

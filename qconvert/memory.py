@@ -3,7 +3,8 @@
 import math
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import numpy as np
@@ -77,9 +78,13 @@ def forget(key: Hashable) -> None:
             _held -= slot.value.nbytes
 
 
-def forget_recent() -> None:
-    """Empty the cache, which also lets go of the tensors and files that its keys name."""
+@contextmanager
+def forgetting() -> Iterator[None]:
+    """Empty the cache afterwards. Every command runs in this, since the cache's keys hold input files open."""
     global _held
-    with _slots_lock:
-        _slots.clear()
-        _held = 0
+    try:
+        yield
+    finally:
+        with _slots_lock:
+            _slots.clear()
+            _held = 0

@@ -16,13 +16,14 @@ from qconvert.dtypes import NUMPY_TYPES
 from qconvert.errors import refusal
 from qconvert.formats.location import Source
 from qconvert.formats.stored import Stored
-from qconvert.memory import forget_recent
+from qconvert.memory import forgetting
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor
 
 _WIDER_THAN_FLOAT32 = ("F64", "I64", "U64", "I32", "U32", "C64")
 
 
+@forgetting()
 def diff(
     first: Source,
     second: Source,
@@ -47,7 +48,6 @@ def diff(
     alike = [pair for pair in pairing.pairs if pair.first.shape == pair.second.shape]
     for pair, sums in over_tiles(alike, _compare_tile, threads, progress):
         tiles[pair.name].append(sums)
-    forget_recent()
     found = [_difference(pair, tiles[pair.name]) for pair in pairing.pairs]
     beyond = [tensor for tensor in found if tensor.relative_rms is None or tensor.relative_rms > tolerance]
     beyond.sort(key=lambda tensor: -math.inf if tensor.relative_rms is None else -tensor.relative_rms)

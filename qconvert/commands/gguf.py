@@ -22,6 +22,7 @@ from qconvert.formats.gguf_writer import weight_file, weight_files
 from qconvert.formats.hf_output import parse_size
 from qconvert.formats.imatrix import read_imatrix
 from qconvert.keep.sidefile import recall_update
+from qconvert.memory import forgetting
 from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.reports import Conversion
 from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer, read_tokenizer
@@ -61,6 +62,7 @@ class GgufPlan:
     inputs: list[Path] = field(default_factory=list)  # read besides the checkpoint
 
 
+@forgetting()
 def gguf(
     model: Source | None = None,
     *,

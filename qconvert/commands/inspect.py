@@ -13,8 +13,10 @@ from qconvert.checks.reports import AdapterFacts, Inspection
 from qconvert.checks.subject import Subject, open_folder, open_subject
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.location import Location, Source
+from qconvert.memory import forgetting
 
 
+@forgetting()
 def inspect(path: Source, *, context: int = 8192) -> Inspection:
     """Describe a model folder, an adapter, a GGUF or a bundle. `context` is the tokens to estimate memory for."""
     if context < 1:

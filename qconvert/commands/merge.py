@@ -15,6 +15,7 @@ from qconvert.errors import Problem, refusal
 from qconvert.formats.hf_output import default_dtype, is_gemma, parse_size, plan_weights
 from qconvert.formats.side_files import side_files
 from qconvert.keep.sidefile import plan_side_file
+from qconvert.memory import forgetting
 from qconvert.plan import Plan
 from qconvert.reports import Conversion
 from qconvert.tokenizer import load_tokenizer
@@ -24,6 +25,7 @@ class Options(Inputs, RunOptions, total=False):
     """The keyword arguments that name the model and steer the run."""
 
 
+@forgetting()
 def merge(
     model: Source | None = None,
     *,
@@ -42,6 +44,7 @@ def merge(
     return _write_folder(model, output, "-merged", dtype, max_shard_size, text_only, keep_update, options)
 
 
+@forgetting()
 def dequantize(
     model: Source | None = None,
     *,

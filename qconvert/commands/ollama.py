@@ -26,6 +26,7 @@ from qconvert.commands.gguf import GgufOptions, Options, plan_gguf, precheck
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
+from qconvert.memory import forgetting
 from qconvert.plan import Plan, WeightFile
 from qconvert.reports import Conversion
 from qconvert.tokenizer import Tokenizer, load_tokenizer
@@ -52,6 +53,7 @@ class _Model:
     inputs: list[Path] = field(default_factory=list)
 
 
+@forgetting()
 def ollama(
     model: Source | None = None,
     *,

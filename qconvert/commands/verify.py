@@ -13,10 +13,11 @@ from qconvert.checks.subject import Subject, open_subject
 from qconvert.checks.symptoms import with_symptom
 from qconvert.commands.inputs import Inputs, Source, open_model
 from qconvert.errors import Refusal, refusal
-from qconvert.memory import forget_recent
+from qconvert.memory import forgetting
 from qconvert.reports import Progress
 
 
+@forgetting()
 def verify(
     path: Source,
     *,
@@ -47,7 +48,6 @@ def verify(
     if subject.adapter:
         _check_fit(subject, inputs, findings)
     proof = _prove(subject, expected, findings, quick, threads, progress) if expected else None
-    forget_recent()
 
     logits_error = None
     if run and subject.model:

@@ -36,6 +36,8 @@ def check_model(config: dict[str, Any]) -> None:
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
     if quantization_method(config) != "mlx":
         return {}
+    if not isinstance(config.get("quantization"), dict):
+        raise unsupported("an `mlx` model whose config lacks MLX's `quantization` settings")
     check_model(config)
     tensors: dict[str, Tensor] = {}
     for module in modules_with(stored, ".scales"):

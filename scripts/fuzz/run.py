@@ -58,6 +58,7 @@ def main():
     arguments = parser.parse_args()
     target = _instrumented_targets()[arguments.target]
     from qconvert.errors import Refusal
+    from qconvert.memory import forgetting
     from scripts.fuzz.mutate import mutate_json
 
     scratch = tempfile.TemporaryDirectory(dir="/dev/shm")
@@ -85,7 +86,8 @@ def main():
         executions += 1
         signal.setitimer(signal.ITIMER_PROF, SECONDS_FOR_ONE_INPUT)
         try:
-            target.parse(data, Path(scratch.name))
+            with forgetting():  # as a command does
+                target.parse(data, Path(scratch.name))
         except Refusal:
             pass
         except BaseException as error:  # a panic in a Rust library is no `Exception`

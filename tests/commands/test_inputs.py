@@ -1,10 +1,15 @@
+import gc
+import shutil
+from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
 
+import qconvert
 from qconvert.commands.inputs import default_output, open_model
 from qconvert.errors import Refusal
 from qconvert.formats.safetensors import read_header
+from qconvert.formats.stored import InputFile
 from tests.support.folders import UP, WEIGHTS, update_of, write_adapter, write_base
 from tests.support.references import GOLDEN
 
@@ -114,3 +119,21 @@ def test_notes(tmp_path):
     assert "last checkpoint" in open_model("run", {}).notes[0]
     with pytest.raises(Refusal, match="already packed"):
         open_model("packed", {"simulate_nf4": True})
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+@pytest.mark.parametrize("command", ["merge", "dequantize", "gguf", "ollama", "verify", "diff"])
+def test_a_command_leaves_no_input_open(tmp_path, command, is_stopped):
+    base = shutil.copytree(GOLDEN / "tiny" / "base", tmp_path / "packed")
+    arguments, keywords = ([base, base], {}) if command == "diff" else ([base], {"output": tmp_path / "out"})
+    if command == "verify":
+        keywords = {"base": base, "adapters": [GOLDEN / "tiny" / "adapter"]}
+
+    def progress(done, total):
+        if is_stopped and done > total / 2:
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) if is_stopped else nullcontext():
+        getattr(qconvert, command)(*arguments, progress=progress, **keywords)
+    gc.collect()
+    assert not [file.path for file in gc.get_objects() if type(file) is InputFile and file.path.parent == base]

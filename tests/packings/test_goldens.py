@@ -16,7 +16,7 @@ from qconvert.errors import Refusal
 from qconvert.formats.folder import open_checkpoint, read_weights
 from qconvert.formats.json_file import read_json
 from qconvert.formats.stored import Stored
-from qconvert.memory import forget_recent
+from qconvert.memory import forgetting
 from qconvert.packings import scaled
 from tests.support.folders import write_base
 from tests.support.references import GOLDEN
@@ -119,6 +119,12 @@ def test_mlx_layouts_that_differ_from_transformers(tmp_path):
         open_checkpoint(tmp_path, "base")
 
 
+def test_mlx_as_a_method_without_its_settings():
+    stored, config = parts("mlx-int4")
+    config["quantization_config"] = {"quant_method": "mlx"} | config.pop("quantization")
+    assert "lacks MLX's `quantization`" in packings.unpack(stored, config)[1][0].message
+
+
 def test_groups_out_of_range_reach_no_kernel(tmp_path):
     stored, config = parts("gptq-act-order")
     for group in (-1, 2):
@@ -148,6 +154,7 @@ def test_packed_weights_without_companions(tmp_path):
     ]
 
 
+@forgetting()
 def assert_refused_or_readable(stored, config):
     tensors, problems = packings.unpack(stored, config)
     for tensor in [] if problems else tensors.values():
@@ -155,7 +162,6 @@ def assert_refused_or_readable(stored, config):
             assert tensor.array().shape == tensor.shape
         except Refusal:
             return
-    forget_recent()
 
 
 @settings(max_examples=500)
