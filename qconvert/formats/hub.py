@@ -88,17 +88,18 @@ class Repo:
 
     def first_bytes(self, name: str, count: int) -> bytes:
         """Streamed, since a mirror that ignores `Range` sends the whole file."""
-        session: Any = get_session()
-        is_httpx = callable(session.stream)  # huggingface_hub 0.x is built on requests
-        get = partial(session.stream, "GET") if is_httpx else partial(session.get, stream=True)
-        headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-        timeout, data = hub.constants.HF_HUB_DOWNLOAD_TIMEOUT, bytearray()
-        with self.explained(), get(self._url(name), headers=headers, timeout=timeout) as response:
-            hf_raise_for_status(response)
-            for chunk in (response.iter_bytes if is_httpx else response.iter_content)(_FIRST_RANGE):
-                data += chunk
-                if len(data) >= count:
-                    break
+        data, timeout = bytearray(), hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
+        with self.explained():
+            session: Any = get_session()
+            is_httpx = callable(session.stream)  # huggingface_hub 0.x is built on requests
+            get = partial(session.stream, "GET") if is_httpx else partial(session.get, stream=True)
+            headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+            with get(self._url(name), headers=headers, timeout=timeout) as response:
+                hf_raise_for_status(response)
+                for chunk in (response.iter_bytes if is_httpx else response.iter_content)(_FIRST_RANGE):
+                    data += chunk
+                    if len(data) >= count:
+                        break
         return bytes(data[:count])
 
     @contextmanager

@@ -262,7 +262,8 @@ def transpose_square(typing: Any, source: Any, at: Any, stride: Any, target: Any
     """Copy a 16 x 16 square of 32-bit elements with rows and columns swapped. Strides count elements."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        side = 16 if _has(context, "avx512f") else 8  # of the squares that fit in registers
+        # The side of a square that fits in registers, and the bits of a row or column number in it.
+        side, bits = (16, (8, 4, 2, 1)) if _has(context, "avx512f") else (8, (4, 2, 1))
 
         def pointer(array_type: Any, place: Any, row: int, column: int) -> Any:
             array, first, step = place
@@ -271,7 +272,7 @@ def transpose_square(typing: Any, source: Any, at: Any, stride: Any, target: Any
 
         for top, left in itertools.product(range(0, 16, side), repeat=2):
             rows = [builder.load(pointer(source, arguments[:3], top + n, left), align=4) for n in range(side)]
-            for bit in (8, 4, 2, 1)[side == 8 :]:  # each round swaps one bit of the row number with the column's
+            for bit in bits:  # each round swaps one bit of the row number with the column's
                 upper = [side + column - bit if column & bit else column for column in range(side)]
                 lower = [side + column if column & bit else column + bit for column in range(side)]
                 pairs = ((rows[n & ~bit], rows[n | bit], lower if n & bit else upper) for n in range(side))

@@ -41,6 +41,11 @@ def versus(ours, peer):
     return f"{ours.seconds:.2f} s", f"{peer.seconds:.1f} s", f"{peer.seconds / ours.seconds:.1f}x"
 
 
+def python_share(spent):
+    """Of the work between start-up and the end."""
+    return spent["python"] / (spent["kernels"] + spent["io"] + spent["python"])
+
+
 def weight_count(bench, base):
     bench.timed([*QCONVERT, "gguf", base, "--dry-run", "--json", "--outtype", "f32", "-o", bench.folder / "none.gguf"])
     return sum(tensor["bytes"] for tensor in json.loads(bench.log())["tensors"]) // 4
@@ -74,7 +79,7 @@ def headline(bench, model, rounds):
     for name, (job, _) in jobs.items():
         ours, spent = medians[name][0], bench.breakdown(*job, rounds=rounds)
         kernels, disk = spent["kernels"] / bench.threads, bench.disk_seconds(ours.written)
-        share = spent["python"] / (spent["kernels"] + spent["io"] + spent["python"])
+        share = python_share(spent)
         times = (f"{seconds:.2f} s" for seconds in (spent["start"], kernels, disk))
         row(
             name,
@@ -232,7 +237,7 @@ def scale(bench, model, rounds):
             f"{weight_count(bench, job[1]) / cost.seconds / 1e6:,.0f} M",
             *show(cost),
             f"{alone.seconds / cost.seconds:.2f}x as long",
-            f"{spent['python'] / (work - spent['start']):.1%}",
+            f"{python_share(spent):.1%}",
             f"{(spent['python'] + spent['start']) / work:.1%}",
             show(crowded)[1],
         )
