@@ -41,3 +41,7 @@ class Conversion:
     update_kept: float | None  # of the variant furthest from 1
     notes: list[str] = field(default_factory=list)
     next_steps: list[str] = field(default_factory=list)  # commands to run
+    warnings: list[str] = field(default_factory=list)
+    replaces: list[str] = field(default_factory=list)  # the files of an earlier output that went, or would go
+    tokenizer_from: str | None = None  # the input whose tokenizer was used
+    template_from: str | None = None  # the input whose chat template was used

@@ -46,6 +46,9 @@ def _conversion(report: Conversion, seconds: float) -> Iterator[Line]:
     yield f"would write {what}" if report.dry_run else f"wrote {what} in {show_seconds(seconds)}"
     yield from _row("base", report.base)
     yield from _rows("adapter", report.adapters)
+    yield from _row("tokenizer", report.tokenizer_from)
+    yield from _row("template", report.template_from)
+    yield from _rows("would remove" if report.dry_run else "replaced", _capped(report.replaces))
     for variant in report.variants:
         yield from _variant(variant, report)
     yield from _notes(report.notes)
