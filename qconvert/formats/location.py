@@ -16,6 +16,8 @@ Source: TypeAlias = str | os.PathLike[str]  # a folder, or `owner/name[/folder][
 _PART = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"({_PART}(?:/{_PART})?)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
 _TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
+# transformers' Trainer writes `checkpoint-N`, and pushes `last-checkpoint`. Scripts add such as `checkpoint-final`.
+_CHECKPOINT = re.compile(r"checkpoint[-_]\w+|(last|final|best)[-_]checkpoint")
 _CONFIGS = ("adapter_config.json", "config.json")
 _WEIGHT_FILE = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|adapters\.safetensors")
 
@@ -52,6 +54,15 @@ def locate(source: Source, revision: str | None = None) -> Location:
         return locate(f"{label}@{revision}")
     repo = Repo(match[1], match[3], match[2].lstrip("/"))
     return Location(label, repo.folder, repo, tuple(repo.notes))
+
+
+def run_folder(adapter_folder: Path) -> Path | None:
+    """The run's folder above a checkpoint. PEFT saves an adapter that has a name one folder deeper."""
+    for folder in (adapter_folder, adapter_folder.resolve()):
+        for checkpoint in (folder, folder.parent):
+            if _CHECKPOINT.fullmatch(checkpoint.name):
+                return checkpoint.parent
+    return None
 
 
 def _model_beside(file: Path) -> Location:
