@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from qconvert.console import ProgressBar
     from qconvert.errors import Problem, Refusal
     from qconvert.reports import Conversion
+    from qconvert.warning import ConversionWarning
 else:
     # Loaded on first use, so that `--help` needs none of them and a command needs only its own.
     _HOMES = {
@@ -26,6 +27,7 @@ else:
         "verify": "commands.verify", "inspect": "commands.inspect", "diff": "commands.diff",
         "Conversion": "reports", "Verification": "checks.reports", "Inspection": "checks.reports",
         "Comparison": "checks.reports", "Problem": "errors", "Refusal": "errors", "ProgressBar": "console",
+        "ConversionWarning": "warning",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:
@@ -38,6 +40,6 @@ else:
 
 
 __all__ = [
-    "Comparison", "Conversion", "Inspection", "Problem", "ProgressBar", "Refusal", "Verification",
+    "Comparison", "Conversion", "ConversionWarning", "Inspection", "Problem", "ProgressBar", "Refusal", "Verification",
     "dequantize", "diff", "gguf", "inspect", "merge", "ollama", "verify",
 ]  # fmt: skip

@@ -9,6 +9,7 @@ import shutil
 import sys
 import time
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
@@ -16,6 +17,7 @@ from typing import Any, TextIO, TypeAlias
 
 from qconvert.errors import Problem
 from qconvert.units import show_bytes, show_seconds
+from qconvert.warning import ConversionWarning
 
 Line: TypeAlias = str | Problem
 
@@ -111,13 +113,16 @@ class _LogLines(logging.Handler):
 
 @contextmanager
 def showing_log(bar: ProgressBar, quiet: bool) -> Iterator[None]:
-    """Show what the library logs, above the bar."""
+    """Show what the library logs and warns of, above the bar."""
     logger, handler = logging.getLogger("qconvert"), _LogLines(bar)
     level = logger.level
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.addHandler(handler)
     try:
-        yield
+        with warnings.catch_warnings():
+            warnings.simplefilter("always", ConversionWarning)  # whatever PYTHONWARNINGS says
+            warnings.showwarning = lambda message, *_where, **_how: logger.warning("%s", message)
+            yield
     finally:
         logger.removeHandler(handler)
         logger.setLevel(level)

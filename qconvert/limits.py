@@ -10,6 +10,7 @@ TENSORS = 1_000_000  # in one model; large mixtures of experts have 200,000
 DIMENSIONS = 8  # axes of one tensor
 VALUES = 1 << 40  # in one tensor
 ROW = 1 << 26  # values in a row, which is the least that is ever held in memory
+THREADS = 1024
 RANK = 1 << 14  # of an adapter
 INFLATION = 100  # how many times larger a zipped pickle may be once unzipped
 

@@ -63,7 +63,8 @@ def main() -> NoReturn:
     try:
         from qconvert.cli.commands import qconvert
 
-        qconvert.main(prog_name="qconvert")
+        # On Windows click would expand variables and wildcards in every argument, a system prompt included.
+        qconvert.main(prog_name="qconvert", windows_expand_args=False)
     except Stopped as stop:
         _leave(128 + stop.number)
     except SystemExit as end:

@@ -4,8 +4,8 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TypedDict
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, refuse_errors
@@ -15,7 +15,8 @@ from qconvert.publish import Destination
 from qconvert.reports import Conversion, PlannedTensor, Progress, Variant
 
 
-class RunOptions(TypedDict, total=False):
+@dataclass(frozen=True)
+class RunOptions:
     """The keyword arguments that every writing command takes."""
 
     force: bool  # replace an earlier output
@@ -42,9 +43,9 @@ def deliver(
     """
     started = time.perf_counter()
     inputs = [checkpoint.folder, *checkpoint.adapter_folders, *(file.path for file in checkpoint.files), *other_inputs]
-    destination = Destination(output, plan.names, is_folder, inputs, force=options.get("force", False))
+    destination = Destination(output, plan.names, is_folder, inputs, force=options.force)
     outcomes: dict[Entry, Outcome] = {}
-    if not (dry_run := options.get("dry_run", False)):
+    if not options.dry_run:
         from qconvert.executor import run
 
         with destination.staged(plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)) as staging:
@@ -56,9 +57,9 @@ def deliver(
                     (staging / name).write_bytes(content)
                 else:
                     shutil.copyfile(content, staging / name)
-            outcomes = run(plan.files, staging, options.get("threads"), options.get("progress"), keep_update)
+            outcomes = run(plan.files, staging, options.threads, options.progress, keep_update)
             if plan.epilogue:
-                plan.epilogue.write(staging, outcomes, options.get("threads"))
+                plan.epilogue.write(staging, outcomes, options.threads)
             for file in checkpoint.files:
                 file.check_unchanged()
             refuse_errors(check(staging))
@@ -68,7 +69,7 @@ def deliver(
         output=str(output),
         base=checkpoint.label,
         adapters=list(checkpoint.adapter_labels),
-        dry_run=dry_run,
+        dry_run=options.dry_run,
         tensors=[
             PlannedTensor(entry.name, entry.type, entry.tensor.shape, entry.nbytes, file.name)
             for file in plan.files

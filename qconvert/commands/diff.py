@@ -12,18 +12,18 @@ from qconvert.checks.measure import read_tile
 from qconvert.checks.pairing import Pair, line_up, over_tiles
 from qconvert.checks.reports import Comparison, TensorDifference
 from qconvert.checks.subject import open_subject
+from qconvert.commands.arguments import command
 from qconvert.dtypes import NUMPY_TYPES
 from qconvert.errors import refusal
 from qconvert.formats.location import Source
 from qconvert.formats.stored import Stored
-from qconvert.memory import forgetting
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor
 
 _WIDER_THAN_FLOAT32 = ("F64", "I64", "U64", "I32", "U32", "C64")
 
 
-@forgetting()
+@command
 def diff(
     first: Source,
     second: Source,

@@ -5,14 +5,14 @@ import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import numpy as np
-from typing_extensions import Unpack
 
 from qconvert import families, mix
 from qconvert.adapters import record
 from qconvert.checkpoint import Checkpoint
+from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.gguf_outputs import name_outputs
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
@@ -22,9 +22,8 @@ from qconvert.formats.gguf_writer import weight_file, weight_files
 from qconvert.formats.hf_output import parse_size
 from qconvert.formats.imatrix import read_imatrix
 from qconvert.keep.sidefile import recall_update
-from qconvert.memory import forgetting
 from qconvert.plan import Entry, Plan, WeightFile
-from qconvert.reports import Conversion
+from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer, read_tokenizer
 
 PROJECTOR = "mmproj"  # its file's variant
@@ -35,21 +34,18 @@ _SAMPLING = {"top_k": "top_k", "top_p": "top_p", "min_p": "min_p", "temperature"
              "repetition_penalty": "penalty_repeat"}  # fmt: skip
 
 
-class GgufOptions(TypedDict, total=False):
+@dataclass(frozen=True)
+class GgufOptions:
     """The keyword arguments that shape a GGUF, for `gguf` and `ollama` alike."""
 
     imatrix: Source | None  # a file from `llama-imatrix`
-    tensor_type: Sequence[str]  # each is `PATTERN=TYPE`
+    tensor_type: Sequence[str] | None  # each is `PATTERN=TYPE`
     output_tensor_type: str | None
     token_embedding_type: str | None
     pure: bool  # one type for all quantized tensors
     mmproj: bool  # write the projector even if no adapter changed it
     text_only: bool  # leave it out even if one did
     pre_tokenizer: str | None  # llama.cpp's name for the tokenizer's splitting rules
-
-
-class Options(Inputs, GgufOptions, RunOptions, total=False):
-    pass
 
 
 @dataclass(frozen=True)
@@ -62,30 +58,49 @@ class GgufPlan:
     inputs: list[Path] = field(default_factory=list)  # read besides the checkpoint
 
 
-@forgetting()
+@command
 def gguf(
     model: Source | None = None,
     *,
+    base: Source | None = None,
+    adapters: Source | Sequence[Source] | None = None,
+    weights: float | Sequence[float] | None = None,
+    simulate_nf4: bool = False,
+    double_quant: bool = False,
+    skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     outtype: str | Sequence[str] | None = None,
     split_max_size: str | int | None = None,
     adapter_only: bool = False,
     keep_update: bool = True,
-    **options: Unpack[Options],
+    imatrix: Source | None = None,
+    tensor_type: Sequence[str] | None = None,
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    mmproj: bool = False,
+    text_only: bool = False,
+    pre_tokenizer: str | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Conversion:
     """Merge any adapters and write a GGUF of each `outtype` (default `q8_0`), from one read of the weights.
 
     `output` is a file, a folder, or a name with `{ftype}` in it. With `adapter_only`, the adapters are written
     unmerged, as a LoRA file (default `f32`) for a GGUF of their base.
     """
+    arguments = locals()
+    options = gather(GgufOptions, arguments)
     outtypes = _parse_outtypes(outtype) or ["f32" if adapter_only else "q8_0"]
     max_size = None if split_max_size in (None, 0, "0") else parse_size(str(split_max_size), "--split-max-size")
     if adapter_only:
         _check_adapter_options(outtypes, max_size, options)
-    checkpoint = open_model(model, options, precheck)
+    checkpoint = open_model(model, gather(Inputs, arguments), precheck)
     outputs = name_outputs(checkpoint, output, outtypes, "-lora" if adapter_only else "")
     if adapter_only:
-        planned = _plan_adapter(checkpoint, outputs.names, options.get("text_only", False))
+        planned = _plan_adapter(checkpoint, outputs.names, options.text_only)
         # No weight of the base is read, so none is to be downloaded.
         own = tuple(file for file in checkpoint.files if file.path.parent in checkpoint.adapter_folders)
         checkpoint = replace(checkpoint, files=own)
@@ -112,7 +127,7 @@ def gguf(
         checkpoint,
         Plan(files),
         target,
-        options,
+        gather(RunOptions, arguments),
         is_folder=outputs.is_new_folder,
         check=check,
         keep_update=keep_update,
@@ -154,10 +169,10 @@ def plan_gguf(
     from `qconvert merge` gets its update back from its side file.
     """
     overrides = mix.Overrides.parse(
-        options.get("tensor_type") or (),
-        options.get("output_tensor_type"),
-        options.get("token_embedding_type"),
-        options.get("pure", False),
+        options.tensor_type or (),
+        options.output_tensor_type,
+        options.token_embedding_type,
+        options.pure,
     )
     recalled = recall_update(checkpoint)  # which also tells whether a merged folder's towers were trained
     model = families.convert(recalled if keep_update else checkpoint)
@@ -175,11 +190,11 @@ def plan_gguf(
         "general.name": gguf_name(tokenizer, _model_name(checkpoint)),
         **_sampling(tokenizer.generation),
         **model.metadata,
-        **gguf_metadata(tokenizer, rows, options.get("pre_tokenizer"), chat=chat),
+        **gguf_metadata(tokenizer, rows, options.pre_tokenizer, chat=chat),
     }
     if amend:
         shared.update(amend(shared))
-    imatrix = None if (path := options.get("imatrix")) is None else read_imatrix(Path(path))
+    imatrix = None if (path := options.imatrix) is None else read_imatrix(Path(path))
     importance = imatrix.importance(model.tensors) if imatrix else {}
 
     files = []
@@ -200,7 +215,7 @@ def plan_gguf(
 def _plan_projector(
     checkpoint: Checkpoint, name: str, outtypes: Sequence[str], options: GgufOptions
 ) -> tuple[WeightFile | None, list[str]]:
-    is_asked, is_declined = options.get("mmproj", False), options.get("text_only", False)
+    is_asked, is_declined = options.mmproj, options.text_only
     if is_asked and is_declined:
         raise refusal("usage", "`--mmproj` writes the projector, and `--text-only` leaves it out", "give one of them")
     updated = families.tower_updates(checkpoint)
@@ -254,9 +269,8 @@ def _parse_outtypes(given: str | Sequence[str] | None) -> list[str]:
     return list(dict.fromkeys(mix.parse_outtype(name) for word in words for name in word.split(",")))
 
 
-def _check_adapter_options(outtypes: Sequence[str], max_size: int | None, options: Mapping[str, Any]) -> None:
-    keys = [key for key in GgufOptions.__annotations__ if options.get(key) and key != "text_only"]
-    flags = [f"--{key.replace('_', '-')}" for key in keys] + ["--split-max-size"] * (max_size is not None)
+def _check_adapter_options(outtypes: Sequence[str], max_size: int | None, options: GgufOptions) -> None:
+    flags = given_flags(replace(options, text_only=False)) + ["--split-max-size"] * (max_size is not None)
     flags += [f"--outtype {outtype}" for outtype in outtypes if outtype not in _ADAPTER_OUTTYPES]
     if flags:
         hint = f"a LoRA file is one small file in {', '.join(_ADAPTER_OUTTYPES)}; use the option for the base's GGUF"

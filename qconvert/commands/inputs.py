@@ -3,9 +3,9 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from qconvert.adapters import Adapter, is_adapter, merge_adapters, open_adapter_at
 from qconvert.checkpoint import Checkpoint
@@ -19,26 +19,27 @@ __all__ = ["Inputs", "Source", "default_output", "open_model"]
 _SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 
 
-class Inputs(TypedDict, total=False):
+@dataclass(frozen=True)
+class Inputs:
     """The keyword arguments that name a model."""
 
-    base: Source | None  # None: the base that the adapters name
-    adapters: Sequence[Source] | None
-    weights: Sequence[float] | None  # one for each adapter
-    simulate_nf4: bool  # pass a 16-bit base through NF4 first, as `load_in_4bit` does
-    double_quant: bool  # with `simulate_nf4`: training's `bnb_4bit_use_double_quant`
-    skip_modules: Sequence[str] | None  # with `simulate_nf4`: training's `llm_int8_skip_modules`
+    base: Source | None = None  # None: the base that the adapters name
+    adapters: Sequence[Source] | None = None
+    weights: Sequence[float] | None = None  # one for each adapter
+    simulate_nf4: bool = False  # pass a 16-bit base through NF4 first, as `load_in_4bit` does
+    double_quant: bool = False  # with `simulate_nf4`: training's `bnb_4bit_use_double_quant`
+    skip_modules: Sequence[str] | None = None  # with `simulate_nf4`: training's `llm_int8_skip_modules`
 
 
 def open_model(
     model: Source | None, inputs: Inputs, precheck: Callable[[dict[str, Any]], object] | None = None
 ) -> Checkpoint:
     """The base with its adapters merged in. `precheck` may refuse the base's config before weights are downloaded."""
-    simulate = inputs.get("simulate_nf4", False)
-    if not simulate and (inputs.get("double_quant") or inputs.get("skip_modules")):
+    simulate = inputs.simulate_nf4
+    if not simulate and (inputs.double_quant or inputs.skip_modules):
         raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
     base, places = _roles(model, inputs)
-    if inputs.get("weights") and not places:
+    if inputs.weights and not places:
         raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
     adapters = [open_adapter_at(place) for place in places]
     base = base or _named_base(adapters)
@@ -52,12 +53,10 @@ def open_model(
         precheck(config)
     checkpoint = open_checkpoint(base.folder, base.label, base.repo)
     if simulate:
-        checkpoint = load_in_4bit.simulate_nf4(
-            checkpoint, inputs.get("double_quant", False), inputs.get("skip_modules")
-        )
+        checkpoint = load_in_4bit.simulate_nf4(checkpoint, inputs.double_quant, inputs.skip_modules)
     notes = [note for place in (base, *places) for note in place.notes]
     checkpoint = replace(checkpoint, notes=(*notes, *_base_notes(checkpoint, bool(adapters), simulate)))
-    return merge_adapters(checkpoint, adapters, inputs.get("weights") or None) if adapters else checkpoint
+    return merge_adapters(checkpoint, adapters, inputs.weights or None) if adapters else checkpoint
 
 
 def default_output(checkpoint: Checkpoint, suffix: str) -> Path:
@@ -76,8 +75,8 @@ def default_output(checkpoint: Checkpoint, suffix: str) -> Path:
 
 def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[Location]]:
     """The base if one is given, and the adapters. MODEL joins whichever it is."""
-    given, names = inputs.get("base"), inputs.get("adapters") or ()
-    adapters = [locate(name) for name in ([names] if isinstance(names, str | os.PathLike) else names)]
+    given, names = inputs.base, inputs.adapters or ()
+    adapters = [locate(name) for name in names]
     base = None if given is None else locate(given)
     if model is None and (base or adapters):
         return base, adapters

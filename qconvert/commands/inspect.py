@@ -11,12 +11,12 @@ from qconvert.checks import gguf_file, sizes
 from qconvert.checks.examine import Findings, read_chat
 from qconvert.checks.reports import AdapterFacts, Inspection
 from qconvert.checks.subject import Subject, open_folder, open_subject
+from qconvert.commands.arguments import command
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.location import Location, Source
-from qconvert.memory import forgetting
 
 
-@forgetting()
+@command
 def inspect(path: Source, *, context: int = 8192) -> Inspection:
     """Describe a model folder, an adapter, a GGUF or a bundle. `context` is the tokens to estimate memory for."""
     if context < 1:

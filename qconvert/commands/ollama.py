@@ -3,12 +3,10 @@
 import os
 import re
 import shlex
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-
-from typing_extensions import Unpack
 
 from qconvert import families, mix
 from qconvert.bundle import chat as chats
@@ -21,14 +19,14 @@ from qconvert.bundle.modelfile import Command
 from qconvert.bundle.parameters import Parameters
 from qconvert.bundle.token_types import whole_runs
 from qconvert.checkpoint import Checkpoint
-from qconvert.commands.deliver import deliver
-from qconvert.commands.gguf import GgufOptions, Options, plan_gguf, precheck
+from qconvert.commands.arguments import command, gather, given_flags
+from qconvert.commands.deliver import RunOptions, deliver
+from qconvert.commands.gguf import GgufOptions, plan_gguf, precheck
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
-from qconvert.memory import forgetting
 from qconvert.plan import Plan, WeightFile
-from qconvert.reports import Conversion
+from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import Tokenizer, load_tokenizer
 from qconvert.tokenizer.chat import chat_markers
 
@@ -53,10 +51,16 @@ class _Model:
     inputs: list[Path] = field(default_factory=list)
 
 
-@forgetting()
+@command
 def ollama(
     model: Source | None = None,
     *,
+    base: Source | None = None,
+    adapters: Source | Sequence[Source] | None = None,
+    weights: float | Sequence[float] | None = None,
+    simulate_nf4: bool = False,
+    double_quant: bool = False,
+    skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     outtype: str | None = None,
     system: str | None = None,
@@ -64,13 +68,27 @@ def ollama(
     template: Source | None = None,
     create: str | None = None,
     keep_update: bool = True,
-    **options: Unpack[Options],
+    imatrix: Source | None = None,
+    tensor_type: Sequence[str] | None = None,
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    pure: bool = False,
+    mmproj: bool = False,
+    text_only: bool = False,
+    pre_tokenizer: str | None = None,
+    force: bool = False,
+    dry_run: bool = False,
+    threads: int | None = None,
+    progress: Progress | None = None,
 ) -> Conversion:
     """Merge any adapters and write an Ollama bundle of `outtype` (default `q8_0`). A GGUF is bundled as it is.
 
     `template` is a file with a Go or Jinja template to use for the model's own. `create` registers the bundle under
     that name with the Ollama at OLLAMA_HOST.
     """
+    arguments = locals()
+    inputs = gather(Inputs, arguments)
+    options = gather(GgufOptions, arguments)
     own_parameters = parameter_lines.parse(parameters)
     own_template = None if template is None else OwnTemplate.read(Path(template))
     system_lines = [Command("SYSTEM", system)] if system else []
@@ -82,16 +100,16 @@ def ollama(
         names.check(create)
         server = Server.of_user()
         release = server.release()
-        if not options.get("force"):
+        if not force:
             server.refuse_replacing(create)
 
-    source = model if model is not None else options.get("base")
+    source = model if model is not None else base
     if source is not None and is_gguf(Path(source)):
-        _refuse_changing(Path(source), options if model is not None else {**options, "base": None})
+        _refuse_changing(Path(source), inputs if model is not None else replace(inputs, base=None), options)
         planned = _existing(Path(source), outtype, own_template, bool(system))
     else:
         planned = _converted(
-            model, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), keep_update, options
+            model, inputs, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), keep_update, options
         )
     if system and not planned.chat.takes_system:
         hint = "leave out `--system`, or give a template that has one with `--template`"
@@ -102,8 +120,8 @@ def ollama(
     architecture = planned.metadata["general.architecture"]
     can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
-        notes.append(_projector_note(is_asked := options.get("mmproj", False)))
-        sources = sources if is_asked else [_MODEL]
+        notes.append(_projector_note(mmproj))
+        sources = sources if mmproj else [_MODEL]
     commands = [Command("FROM", f"./{name}") for name in sources] + planned.chat.commands + system_lines
     context = [Command("PARAMETER", str(short), "num_ctx")] if (short := short_context(planned.metadata)) else []
     commands += parameter_lines.settle(planned.generation, planned.chat.stops + planned.stops, context + own_parameters)
@@ -115,7 +133,7 @@ def ollama(
         planned.checkpoint,
         Plan(planned.files, {MODELFILE: modelfile.write(commands).encode()}),
         folder,
-        options,
+        gather(RunOptions, arguments),
         is_folder=True,
         check=_check,
         keep_update=keep_update,
@@ -141,9 +159,15 @@ def _check(staging: Path) -> Iterable[Problem]:
 
 
 def _converted(
-    model: Source | None, outtype: str, own: OwnTemplate | None, has_system: bool, keep_update: bool, options: Options
+    model: Source | None,
+    inputs: Inputs,
+    outtype: str,
+    own: OwnTemplate | None,
+    has_system: bool,
+    keep_update: bool,
+    options: GgufOptions,
 ) -> _Model:
-    checkpoint = open_model(model, options, precheck)
+    checkpoint = open_model(model, inputs, precheck)
     architecture = families.family_of(checkpoint.config).architecture
     tokenizer = load_tokenizer(checkpoint)
     tokenizer = _with_template(tokenizer, own) if own else tokenizer
@@ -174,10 +198,8 @@ def _with_template(tokenizer: Tokenizer, own: OwnTemplate) -> Tokenizer:
     return replace(tokenizer, chat_templates=own.embedded, chat_start_id=start, turn_end_id=end, stops=stops)
 
 
-def _refuse_changing(path: Path, options: Options) -> None:
-    given: dict[str, object] = dict(options)
-    if keys := [key for key in (*Inputs.__annotations__, *GgufOptions.__annotations__) if given.get(key)]:
-        flags = [f"--{key.replace('_', '-').removesuffix('s')}" for key in keys]
+def _refuse_changing(path: Path, inputs: Inputs, options: GgufOptions) -> None:
+    if flags := given_flags(inputs) + given_flags(options):
         message = f"`{path}` is a GGUF, which is bundled as it is: {fold_names(flags)} cannot apply"
         raise refusal("usage", message, "start from the model's Hugging Face folder instead")
 

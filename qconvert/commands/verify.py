@@ -1,9 +1,8 @@
 """`verify`: what a model really is, what is wrong with it, and whether a merge took."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
-
-from typing_extensions import Unpack
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file
@@ -11,31 +10,37 @@ from qconvert.checks.examine import Findings, check_headers, check_tokenizer, ch
 from qconvert.checks.reports import MergeProof, Verification
 from qconvert.checks.subject import Subject, open_subject
 from qconvert.checks.symptoms import with_symptom
+from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.inputs import Inputs, Source, open_model
 from qconvert.errors import Refusal, refusal
-from qconvert.memory import forgetting
 from qconvert.reports import Progress
 
 
-@forgetting()
+@command
 def verify(
     path: Source,
     *,
+    base: Source | None = None,
+    adapters: Source | Sequence[Source] | None = None,
+    weights: float | Sequence[float] | None = None,
+    simulate_nf4: bool = False,
+    double_quant: bool = False,
+    skip_modules: Sequence[str] | None = None,
     quick: bool = False,
     run: bool = False,
     threads: int | None = None,
     progress: Progress | None = None,
-    **inputs: Unpack[Inputs],
 ) -> Verification:
     """Check a model folder, an adapter, a GGUF or an Ollama bundle, made by any tool. Faults are reported, not raised.
 
     `quick` reads only headers. With `adapters`, or a `base`, the weights are compared with what merging them gives.
     `run` also loads a folder in transformers, and compares its logits with those of bitsandbytes and PEFT.
     """
+    inputs = gather(Inputs, locals())
     subject, findings = open_subject(path), Findings()
     if run:
         _require_runnable(subject)
-    is_compared = any(inputs.values())
+    is_compared = bool(given_flags(inputs))
     expected = open_model(None, inputs) if is_compared and subject.kind != "adapter" else None
     check_headers(subject, findings)
     check_tokenizer(subject, findings, quick)
@@ -53,7 +58,7 @@ def verify(
     if run and subject.model:
         from qconvert.checks.forward import compare_logits
 
-        logits_error = compare_logits(subject.model, expected, inputs.get("weights") or (), _packing(inputs), findings)
+        logits_error = compare_logits(subject.model, expected, inputs.weights or (), _packing(inputs), findings)
     elif run:
         findings.skipped.append("its logits: the faults above come first")
     is_gguf = subject.kind == "gguf" or (
@@ -84,13 +89,13 @@ def _require_runnable(subject: Subject) -> None:
 
 
 def _check_fit(subject: Subject, inputs: Inputs, findings: Findings) -> None:
-    if not inputs.get("base"):
+    if not inputs.base:
         findings.skipped.append("whether the adapter fits its base: give `--base`")
         return
     try:
         open_model(subject.label, inputs)
     except Refusal as refused:
-        open_model(None, {"base": inputs["base"]})  # a base that cannot be opened is no fault of the adapter
+        open_model(None, Inputs(base=inputs.base))  # a base that cannot be opened is no fault of the adapter
         findings.problems += refused.problems
 
 
@@ -111,16 +116,16 @@ def _prove(
             raise refusal("usage", message, "leave out `--base` and `--adapter`")
         findings.skipped.append("the merge: the faults above come first")
         return None
-    base = open_model(None, {"base": expected.label})
+    base = open_model(None, Inputs(base=expected.label))
     return prove(output, base, expected, findings, quick, threads, progress)
 
 
 def _packing(inputs: Inputs) -> dict[str, Any] | None:
     """The arguments of `BitsAndBytesConfig` that `simulate_nf4` stands for."""
-    if not inputs.get("simulate_nf4"):
+    if not inputs.simulate_nf4:
         return None
     return {
         "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": inputs.get("double_quant", False),
-        "llm_int8_skip_modules": list(inputs.get("skip_modules") or ()) or None,
+        "bnb_4bit_use_double_quant": inputs.double_quant,
+        "llm_int8_skip_modules": list(inputs.skip_modules or ()) or None,
     }

@@ -9,7 +9,7 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from qconvert.packings.load_in_4bit import UNRULY_MODELS, packed_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -22,8 +22,8 @@ def test_simulated_nf4_of_a_real_model_from_the_hub(tmp_path, double_quant):
     )
     model = transformers.AutoModelForCausalLM.from_pretrained(SMOL, quantization_config=settings, device_map="cpu")
     model.save_pretrained(tmp_path)
-    expected = open_model(tmp_path, {}).tensors
-    tensors = open_model(SMOL + "@main", {"simulate_nf4": True, "double_quant": double_quant}).tensors
+    expected = open_model(tmp_path, Inputs()).tensors
+    tensors = open_model(SMOL + "@main", Inputs(simulate_nf4=True, double_quant=double_quant)).tensors
     assert {name: t.packing for name, t in tensors.items()} == {name: t.packing for name, t in expected.items()}
     different = sum(int((tensors[name].array() != expected[name].array()).sum()) for name in tensors)
     print(f"{different} of {sum(tensor.size for tensor in tensors.values())} values differ")

@@ -15,7 +15,7 @@ from huggingface_hub import constants, file_download
 from safetensors.numpy import load_file
 
 import qconvert
-from qconvert.commands.inputs import default_output, open_model
+from qconvert.commands.inputs import Inputs, default_output, open_model
 from qconvert.errors import Refusal, refusal
 from tests.support.folders import SHARDS, UP, WEIGHTS, update_of, write_adapter, write_base
 from tests.support.references import GOLDEN
@@ -112,7 +112,7 @@ def test_only_the_files_needed_and_each_once(hub):
         path.write_text(name)
     write_adapter(hub.root / "me/lora/main", "org/base", 2)
     for _ in range(2):
-        checkpoint = open_model("me/lora", {})
+        checkpoint = open_model("me/lora", Inputs())
         assert update_of(checkpoint) == 2
     assert (checkpoint.label, default_output(checkpoint, "-merged")) == ("org/base", Path("lora-merged"))
     sides = [
@@ -129,7 +129,7 @@ def test_code_comes_only_with_a_custom_architecture(hub):
     (write_base(hub.root / "org/custom/main", auto_map={"AutoModel": "modeling.Custom"}) / "modeling.py").write_text(
         "0"
     )
-    assert (open_model("org/custom", {}).folder / "modeling.py").exists()
+    assert (open_model("org/custom", Inputs()).folder / "modeling.py").exists()
 
 
 def test_a_command_downloads_only_once_it_will_write(hub, tmp_path, monkeypatch):
@@ -151,37 +151,37 @@ def test_a_command_downloads_only_once_it_will_write(hub, tmp_path, monkeypatch)
 def test_revisions_and_folders(hub, tmp_path):
     write_base(hub.root / "org/base/v2", {UP: WEIGHTS[UP] + 10})
     write_adapter(hub.root / "me/lora/v1/checkpoint-5", "org/base", 5)
-    assert update_of(open_model("org/base@v2", {})) == 10
-    assert update_of(open_model(write_adapter(tmp_path / "pinned", "org/base", revision="v2"), {})) == 11
-    assert update_of(open_model("me/lora/checkpoint-5@v1", {})) == 5
+    assert update_of(open_model("org/base@v2", Inputs())) == 10
+    assert update_of(open_model(write_adapter(tmp_path / "pinned", "org/base", revision="v2"), Inputs())) == 11
+    assert update_of(open_model("me/lora/checkpoint-5@v1", Inputs())) == 5
     with pytest.raises(Refusal, match="such as `me/lora/checkpoint-5`"):
-        open_model("me/lora@v1", {})
+        open_model("me/lora@v1", Inputs())
 
 
 def test_a_long_header(hub):
     write_base(hub.root / "org/many/main", {f"tensor.{n}": np.float32([n]) for n in range(4000)})
-    tensors = open_model("org/many", {}).tensors
+    tensors = open_model("org/many", Inputs()).tensors
     assert "model.safetensors" not in hub.sent
     assert tensors["tensor.3999"].array().tolist() == [3999]
 
 
 def test_a_mirror_that_ignores_ranges_is_not_read_to_the_end(hub):
     hub.endless = 1
-    assert UP in open_model("org/base", {}).tensors
+    assert UP in open_model("org/base", Inputs()).tensors
     assert hub.endless < 100
 
 
 @pytest.mark.parametrize("setting", ["offline", "down"])
 def test_the_cache_serves_without_the_hub(hub, monkeypatch, setting):
-    for file in open_model("org/base", {}).files:
+    for file in open_model("org/base", Inputs()).files:
         file.fetch()
     hub.is_down = True
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", setting == "offline")
-    checkpoint = open_model("org/base", {})
+    checkpoint = open_model("org/base", Inputs())
     assert update_of(checkpoint) == 0
     assert "the copy in its cache" in checkpoint.notes[0]
     with pytest.raises(Refusal, match="HF_HUB_OFFLINE" if setting == "offline" else "HTTP 503"):
-        open_model("org/other", {})
+        open_model("org/other", Inputs())
 
 
 def test_refusals_come_before_the_weights(hub, tmp_path):
@@ -190,17 +190,17 @@ def test_refusals_come_before_the_weights(hub, tmp_path):
 
     write_base(hub.root / "org/hqq/main", sharded=True, quantization_config={"quant_method": "hqq"})
     with pytest.raises(Refusal, match="llama"):
-        open_model("org/base", {}, precheck)
+        open_model("org/base", Inputs(), precheck)
     with pytest.raises(Refusal, match="`hqq`"):
-        open_model("org/hqq", {})
+        open_model("org/hqq", Inputs())
     with pytest.raises(Refusal, match="512 x 128"):
-        open_model(write_adapter(tmp_path / "narrow", "org/base", width=64), {})
+        open_model(write_adapter(tmp_path / "narrow", "org/base", width=64), Inputs())
     assert weights_sent(hub) == []
 
 
 def test_room_is_needed_for_every_shard(hub, tmp_path, monkeypatch):
     sizes = [(hub.root / "org/base/main" / shard).stat().st_size for shard in SHARDS]
-    files = open_model("org/base", {}).files
+    files = open_model("org/base", Inputs()).files
     assert [file.bytes_to_fetch(tmp_path / "new" / "output") for file in files] == sizes
     usage = shutil.disk_usage(tmp_path)._replace(free=sum(sizes) - 1)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
@@ -210,7 +210,7 @@ def test_room_is_needed_for_every_shard(hub, tmp_path, monkeypatch):
 
 
 def test_a_file_that_differs_from_its_header(hub):
-    checkpoint = open_model("org/base", {})
+    checkpoint = open_model("org/base", Inputs())
     write_base(hub.root / "org/base/main", {name: -values for name, values in WEIGHTS.items()}, sharded=True)
     with pytest.raises(Refusal, match="arrived different"):
         checkpoint.tensors[UP].array()
@@ -227,10 +227,10 @@ def test_a_file_that_differs_from_its_header(hub):
 def test_remedies(hub, tmp_path, base, words):
     write_base(hub.root / "org/gated/main")
     with pytest.raises(Refusal, match=words):
-        open_model(write_adapter(tmp_path / "lora", base), {})
+        open_model(write_adapter(tmp_path / "lora", base), Inputs())
 
 
 def test_a_local_folder_or_a_given_base_asks_no_hub(hub, tmp_path):
     write_base(tmp_path / "org/base", {UP: WEIGHTS[UP] + 3})
-    assert update_of(open_model(write_adapter(tmp_path / "lora", "org/gated"), {"base": "org/base"})) == 4
+    assert update_of(open_model(write_adapter(tmp_path / "lora", "org/gated"), Inputs(base="org/base"))) == 4
     assert hub.sent == []

@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from qconvert.errors import Refusal
 from qconvert.formats.pickled import read_pickle
 from tests.support.folders import SHARDS, WEIGHTS, update_of, write_adapter, write_base, write_json
@@ -55,7 +55,7 @@ def test_sharded_base_and_adapter(tmp_path):
         source.unlink()
     (base / "model.safetensors.index.json").unlink()
     write_json(base / "pytorch_model.bin.index.json", {"weight_map": dict(zip(WEIGHTS, names, strict=True))})
-    assert update_of(open_model(adapter, {})) == 2
+    assert update_of(open_model(adapter, Inputs())) == 2
 
 
 class Touches:

@@ -5,7 +5,7 @@ import transformers
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 from qconvert import views
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from qconvert.dtypes import TORCH_NAMES
 from qconvert.errors import Refusal
 from qconvert.packings.simulated import RoundTrip
@@ -66,9 +66,9 @@ def test_equals_load_in_4bit(tmp_path, name, double_quant, skip_modules):
     )
     loaded = kind.from_pretrained(tmp_path / "float", quantization_config=settings, device_map="cpu", dtype="auto")
     loaded.save_pretrained(tmp_path / "nf4")
-    expected = open_model(tmp_path / "nf4", {}).tensors
+    expected = open_model(tmp_path / "nf4", Inputs()).tensors
     options = {"simulate_nf4": True, "double_quant": double_quant, "skip_modules": skip_modules}
-    tensors = open_model(tmp_path / "float", options).tensors
+    tensors = open_model(tmp_path / "float", Inputs(**options)).tensors
     assert {key: t.packing for key, t in tensors.items()} == {key: t.packing for key, t in expected.items()}
     for key, tensor in tensors.items():
         assert np.array_equal(tensor.array(), expected[key].array()), key
@@ -76,6 +76,6 @@ def test_equals_load_in_4bit(tmp_path, name, double_quant, skip_modules):
 
 def test_refusals(tmp_path):
     with pytest.raises(Refusal, match="which layers of a `falcon` model"):
-        open_model(write_base(tmp_path, model_type="falcon"), {"simulate_nf4": True})
+        open_model(write_base(tmp_path, model_type="falcon"), Inputs(simulate_nf4=True))
     with pytest.raises(Refusal, match="not a module name"):
-        open_model(write_base(tmp_path), {"simulate_nf4": True, "skip_modules": ["("]})
+        open_model(write_base(tmp_path), Inputs(simulate_nf4=True, skip_modules=["("]))
