@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qconvert import mix
-from qconvert.bundle.chat import Vocabulary
+from qconvert.bundle.chat import Chat, Vocabulary
 from qconvert.bundle.engine_keys import own_spellings
 from qconvert.bundle.token_types import whole_markers, whole_runs
 from qconvert.errors import refusal
@@ -86,11 +86,12 @@ class ExistingModel:
         keys = {name: f"general.sampling.{key}" for key, name in _SAMPLING.items()}
         return {name: self.gguf.metadata[key] for name, key in keys.items() if key in self.gguf.metadata}
 
-    def copy(self, name: str, adds_bos: bool, templates: dict[str, str]) -> tuple[WeightFile, list[str]]:
+    def copy(self, name: str, chat: Chat | None, templates: dict[str, str]) -> tuple[WeightFile, list[str]]:
         """The same weights in one file that Ollama runs right, and what was repaired."""
         metadata: dict[str, Any] = dict(self.gguf.metadata.encoded)
         notes = []
-        for key, wanted, absent in ((ADD_BOS, adds_bos, None), (ADD_EOS, False, False)):
+        flags = ((ADD_BOS, chat.adds_bos, None), (ADD_EOS, False, False)) if chat else ()
+        for key, wanted, absent in flags:
             if self.gguf.metadata.get(key, absent) is not wanted:
                 metadata[key] = wanted
                 notes.append(f"`{key}` is set to {str(wanted).lower()} in the copy, so that prompts are as in training")

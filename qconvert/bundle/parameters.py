@@ -61,6 +61,11 @@ def settle(generation: Mapping[str, Any], stops: Iterable[str], own: list[Comman
         _checked(key, str(int(value)) if _KINDS[key] is _WHOLE else f"{value:g}") for key, value in values.items()
     ]
     commands += [Command("PARAMETER", stop, "stop") for stop in stops] + own
+    return distinct(commands)
+
+
+def distinct(commands: Iterable[Command]) -> list[Command]:
+    """The last value of each parameter, and each stop string once."""
     return list({(c.name, c.value if c.name == "stop" else ""): c for c in commands}.values())
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qconvert import limits
-from qconvert.bundle import modelfile
+from qconvert.bundle import modelfile, pooling
 from qconvert.errors import Problem, Refusal
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.json_file import open_input
@@ -65,6 +65,8 @@ def read_bundle(path: Path) -> Bundle:
 
 def check_template(bundle: Bundle, model: Gguf | None) -> Iterator[Problem]:
     """A model that FROM names brings its own template, and Ollama gives Gemma 4 a renderer unasked."""
+    if model and pooling.is_pooled(model.metadata.get("general.architecture"), model.metadata):
+        return
     is_gemma4 = model is not None and model.metadata.get("general.architecture") == "gemma4"
     if bundle.commands and not (
         any(bundle.values("TEMPLATE") + bundle.values("RENDERER")) or bundle.named_models or is_gemma4

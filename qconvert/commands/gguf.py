@@ -11,6 +11,7 @@ import numpy as np
 
 from qconvert import families, mix
 from qconvert.adapters import record
+from qconvert.bundle import pooling
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
@@ -135,6 +136,8 @@ def gguf(
     )
     first = outputs.folder / firsts[outtypes[0]]
     run = ["llama-cli", "-m", *(["BASE.gguf", "--lora"] if adapter_only else []), str(first)]
+    if pooling.is_pooled(planned.architecture, planned.metadata):
+        run = pooling.server_command(planned.architecture, planned.metadata, str(first))
     if planned.projector:
         run += ["--mmproj", str(outputs.folder / outputs.projector)]
     return replace(
@@ -192,6 +195,7 @@ def plan_gguf(
         **model.metadata,
         **gguf_metadata(tokenizer, rows, options.pre_tokenizer, chat=chat),
     }
+    shared.update(model.metadata)  # the model's keys win over the tokenizer's: an embedding model adds an end token
     if amend:
         shared.update(amend(shared))
     imatrix = None if (path := options.imatrix) is None else read_imatrix(Path(path))

@@ -10,7 +10,7 @@ from typing import Any
 
 from qconvert import families, mix
 from qconvert.bundle import chat as chats
-from qconvert.bundle import modelfile, names
+from qconvert.bundle import modelfile, names, pooling
 from qconvert.bundle import parameters as parameter_lines
 from qconvert.bundle.chat import Chat, OwnTemplate, Vocabulary
 from qconvert.bundle.engine_keys import engine_notes, own_spellings, short_context
@@ -29,6 +29,7 @@ from qconvert.plan import Plan, WeightFile
 from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import Tokenizer, load_tokenizer
 from qconvert.tokenizer.chat import chat_markers
+from qconvert.warning import warn
 
 MODELFILE = "Modelfile"
 _MODEL, _PROJECTOR = "model.gguf", "mmproj.gguf"
@@ -44,7 +45,7 @@ class _Model:
     checkpoint: Checkpoint
     files: list[WeightFile]  # the language model, then any projector
     metadata: Mapping[str, Any]  # of the language model
-    chat: Chat
+    chat: Chat | None  # None for an embedding model or a reranker
     stops: list[str]
     generation: dict[str, Any]
     notes: list[str]
@@ -111,20 +112,32 @@ def ollama(
         planned = _converted(
             model, inputs, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), keep_update, options
         )
-    if system and not planned.chat.takes_system:
+    chat = planned.chat
+    if chat is None and (system or own_template):
+        message = "the model gives embeddings or scores, so it takes no system prompt and no chat template"
+        raise refusal("usage", message, "leave out `--system` and `--template`")
+    if system and chat and not chat.takes_system:
         hint = "leave out `--system`, or give a template that has one with `--template`"
         raise refusal("ollama-system", "the template has no place for a system prompt, and would drop it", hint)
 
-    sources, notes = [file.name for file in planned.files], planned.notes + planned.chat.notes
+    sources, notes = [file.name for file in planned.files], planned.notes + (chat.notes if chat else [])
     notes += engine_notes(planned.metadata)
     architecture = planned.metadata["general.architecture"]
     can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
         notes.append(_projector_note(mmproj))
         sources = sources if mmproj else [_MODEL]
-    commands = [Command("FROM", f"./{name}") for name in sources] + planned.chat.commands + system_lines
+    commands = [Command("FROM", f"./{name}") for name in sources]
     context = [Command("PARAMETER", str(short), "num_ctx")] if (short := short_context(planned.metadata)) else []
-    commands += parameter_lines.settle(planned.generation, planned.chat.stops + planned.stops, context + own_parameters)
+    if chat:
+        commands += chat.commands + system_lines
+        commands += parameter_lines.settle(planned.generation, chat.stops + planned.stops, context + own_parameters)
+    else:
+        commands += parameter_lines.distinct(context + own_parameters)
+    if pooling.is_reranker(architecture, planned.metadata):
+        warn("Ollama has no endpoint for reranking: serve the bundle's GGUF with `llama-server --reranking`")
+    elif chat is None:
+        notes.append("this is an embedding model: Ollama serves it at `/api/embed`")
     if short or not modelfile.values(own_parameters, "PARAMETER", "num_ctx"):
         notes.append(_context_note(short, planned.metadata.get(f"{architecture}.context_length")))
 
@@ -140,7 +153,10 @@ def ollama(
         other_inputs=planned.inputs + ([] if template is None else [Path(template)]),
     )
     name = create or names.nearest(Path(os.path.abspath(folder)).name.removesuffix("-ollama"))
-    steps = [shlex.join(["ollama", "create", name, "-f", str(folder / MODELFILE)]), shlex.join(["ollama", "run", name])]
+    run = ["ollama", "run", name]
+    if chat is None:
+        run = pooling.server_command(architecture, planned.metadata, str(folder / _MODEL))
+    steps = [shlex.join(["ollama", "create", name, "-f", str(folder / MODELFILE)]), shlex.join(run)]
     if server and not report.dry_run:
         server.create(name, folder, commands, f"the bundle is written; to try again, run `{steps.pop(0)}`")
         notes.append(f"Ollama at {server.url.geturl()} now has the model as `{name}`")
@@ -168,19 +184,22 @@ def _converted(
     options: GgufOptions,
 ) -> _Model:
     checkpoint = open_model(model, inputs, precheck)
-    architecture = families.family_of(checkpoint.config).architecture
+    mapped = families.convert(checkpoint)
     tokenizer = load_tokenizer(checkpoint)
-    tokenizer = _with_template(tokenizer, own) if own else tokenizer
-    markers = [token.text for token in tokenizer.added.values()]
-    vocabulary = Vocabulary(tokenizer.special_tokens, tokenizer.add_bos, markers)
-    chat = chats.choose(tokenizer.chat_templates, own, vocabulary, architecture, has_system)
+    chat = None
+    if not pooling.is_pooled(mapped.architecture, mapped.metadata):
+        tokenizer = _with_template(tokenizer, own) if own else tokenizer
+        markers = [token.text for token in tokenizer.added.values()]
+        vocabulary = Vocabulary(tokenizer.special_tokens, tokenizer.add_bos, markers)
+        chat = chats.choose(tokenizer.chat_templates, own, vocabulary, mapped.architecture, has_system)
+    flags = {ADD_BOS: chat.adds_bos} if chat else {}
     planned = plan_gguf(
         checkpoint,
         {outtype: _MODEL},
         options,
         tokenizer=tokenizer,
-        chat=True,
-        amend=lambda metadata: {ADD_BOS: chat.adds_bos, **whole_runs(metadata), **own_spellings(metadata)},
+        chat=chat is not None,
+        amend=lambda metadata: {**flags, **whole_runs(metadata), **own_spellings(metadata)},
         keep_update=keep_update,
         projector_name=_PROJECTOR,
     )
@@ -211,8 +230,10 @@ def _existing(path: Path, outtype: str | None, own: OwnTemplate | None, has_syst
         message = f"`{path}` is not {outtype}, and a GGUF is never quantized again"
         raise refusal("usage", message, "leave out `--outtype`, or start from the model's Hugging Face folder")
     templates = own.embedded if own else model.templates
-    chat = chats.choose(templates, own, model.vocabulary, model.architecture, has_system)
-    file, notes = model.copy(_MODEL, chat.adds_bos, templates)
+    chat = None
+    if not pooling.is_pooled(model.architecture, gguf.metadata):
+        chat = chats.choose(templates, own, model.vocabulary, model.architecture, has_system)
+    file, notes = model.copy(_MODEL, chat, templates)
     checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
     return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes)
 

@@ -366,3 +366,22 @@ def test_ollama_imports_a_merged_folder_by_itself(kind, server, tmp_path):
     name = server.create("imported", folder)
     merged, unmerged = server.distances(name, SHORT, len(ids), model.logits, model.base_logits)
     assert merged < min(0.1, unmerged / 3)
+
+
+def with_metadata(folder, source, changes):
+    """A copy of a GGUF of floats. A key that maps to None is left out."""
+    model = read_gguf(Path(source))
+    metadata = {key: value for key, value in {**model.metadata.encoded, **changes}.items() if value is not None}
+    entries = [Entry(name, tensor, "F32") for name, tensor in model.tensors.items()]
+    return write_floats(folder, [weight_file("changed.gguf", entries, metadata)])
+
+
+def test_a_gguf_with_pooling_is_bundled_for_embedding_and_keeps_its_end_token(server, tmp_path):
+    plain = qconvert.gguf(BASE, output=tmp_path / "model.gguf", outtype="f32").output
+    pooled = with_metadata(tmp_path, plain, {"llama.pooling_type": 3, "tokenizer.ggml.add_eos_token": True})
+    report, commands = bundle(tmp_path, pooled)
+    assert [command.keyword for command in commands] == ["FROM"] and report.next_steps[-1].endswith("--embeddings")
+    answer = server.request("embed", model=server.create("pooled", report.output), input="ferry")
+    assert answer["prompt_eval_count"] == len(Tokenizer.from_file(str(BASE / "tokenizer.json")).encode("ferry")) + 1
+    with pytest.raises(Refusal, match="takes no system prompt"):
+        bundle(tmp_path, pooled, system="Be brief.", force=True)
