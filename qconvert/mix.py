@@ -26,7 +26,7 @@ UNSEARCHED = (*TORCH_NAMES, "Q8_0")  # plainly rounded, so an imatrix changes no
 # For rows that are not whole blocks of 256: a type with blocks of 32.
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 # Norms, routers, position tables and short convolutions, which ggml uses as F32 or which are too touchy to round.
-_ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d)\.weight$")
+_ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d|cls\.output)\.weight$")
 _AUDIO_F32 = re.compile(r"a\.(conv1d\.|input_projection\.|blk\.\d+\.conv_dw\.)")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight")

@@ -3,10 +3,16 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from qconvert import families
+from qconvert.bundle import pooling
+from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, model_folder, modelfile
 from qconvert.checks.gguf_layout import ARCHITECTURES
 from qconvert.checks.subject import Subject
 from qconvert.errors import Problem, Refusal, fold_names
+from qconvert.families import pooled
+from qconvert.families.task import Kind, read_task
+from qconvert.formats.sentence_modules import MODULES
 from qconvert.formats.stored import Stored
 from qconvert.reports import Progress
 
@@ -36,7 +42,7 @@ def guard(subject: Subject, quick: bool) -> list[Problem]:
 def check_headers(subject: Subject, findings: Findings) -> None:
     findings.problems += subject.problems
     if subject.model:
-        findings.problems += model_folder.check(subject.model, findings.skipped)
+        findings.problems += model_folder.check(_as_loaded(subject.model, findings), findings.skipped)
     elif subject.gguf:
         findings.problems += gguf_file.check(subject.gguf)
         if gguf_file.role(subject.gguf) in ("model", "projector") and subject.family not in ARCHITECTURES:
@@ -53,13 +59,36 @@ def check_headers(subject: Subject, findings: Findings) -> None:
         check_headers(companion, findings)
 
 
+def _as_loaded(model: Checkpoint, findings: Findings) -> Checkpoint:
+    """An embedding model is loaded without the language head that its config may ask for."""
+    try:
+        task = read_task(model)
+    except Refusal as refused:
+        findings.problems += refused.problems
+        return model
+    return pooled.backbone(model, task) if task and task.kind is Kind.EMBEDDING else model
+
+
+def _chats(subject: Subject) -> bool:
+    """An embedding model or a reranker never starts a chat or stops one."""
+    if subject.gguf:
+        return not pooling.is_pooled(subject.family, subject.gguf.metadata)
+    if subject.model:
+        return read_task(subject.model) is None and not families.is_headless(subject.model.config)
+    return subject.adapter is None or not (subject.adapter.folder / MODULES).exists()
+
+
 def check_tokenizer(subject: Subject, findings: Findings, quick: bool) -> None:
     from qconvert.checks import chat
 
     try:
         facts = read_chat(subject, findings, quick)
+        chats = _chats(subject)
     except Refusal as refused:
         findings.problems += refused.problems
+        return
+    if not chats:  # its template, if it uses one, may take only a query and a document
+        findings.problems = [problem for problem in findings.problems if problem.check != "template-failed"]
         return
     if facts and not subject.adapter:  # an adapter's stop tokens are settled when it is merged
         findings.problems += chat.check(facts, subject.bundle.values("PARAMETER", "stop") if subject.bundle else ())

@@ -8,9 +8,10 @@ from typing import Any
 from qconvert import views
 from qconvert.checkpoint import TOWER, Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
-from qconvert.families import gemma, gemma4, gpt2, llama, phi3, qwen, qwen35, towers
+from qconvert.families import gemma, gemma4, gpt2, llama, phi3, pooled, qwen, qwen35, towers
 from qconvert.families.config import OTHER_ROUTE, Config
 from qconvert.families.draft import Draft, Family
+from qconvert.families.task import read_task
 from qconvert.lowrank import LowRank
 from qconvert.tensor import Tensor, same_values
 
@@ -29,6 +30,7 @@ FAMILIES = {
 ARCHITECTURES = frozenset(family.architecture for family in FAMILIES.values())
 
 _GENERATES = ("ForCausalLM", "ForConditionalGeneration", "LMHeadModel")
+_RANKS = "ForSequenceClassification"
 _DRAFT_LAYER = re.compile(r"(model\.)?mtp\.")
 # Buffers that older versions saved, and SigLIP's pooling head.
 _NEVER_USED = re.compile(r"\.(inv_freq|position_ids|cos_cached|sin_cached)$|vision_tower\.(vision_model\.)?head\.")
@@ -37,7 +39,7 @@ _NEVER_USED = re.compile(r"\.(inv_freq|position_ids|cos_cached|sin_cached)$|visi
 @dataclass(frozen=True)
 class GgufModel:
     architecture: str
-    metadata: dict[str, Any]  # the keys that start with the architecture's name
+    metadata: dict[str, Any]  # the keys that start with the architecture's name, and any that override the tokenizer's
     tensors: dict[str, Tensor]
     notes: tuple[str, ...] = ()
 
@@ -45,13 +47,15 @@ class GgufModel:
 def family_of(config: Mapping[str, Any]) -> Family:
     """Refuses whatever the config alone shows that `convert` would refuse."""
     family = _look_up(config)
-    _draft_text(family, Config(config), {})
+    _draft_text(family, Config(pooled.backbone_config(config)), {})  # other files tell whether it has to be causal
     return family
 
 
 def convert(checkpoint: Checkpoint) -> GgufModel:
     """The language model. Towers are left to `projector`."""
-    family, config, sources = _look_up(checkpoint.config), Config(checkpoint.config), checkpoint.tensors
+    family, task = _look_up(checkpoint.config), read_task(checkpoint)
+    backbone = pooled.backbone(checkpoint, task) if task else checkpoint
+    config, sources = Config(backbone.config), backbone.tensors
     draft = _draft_text(family, config, sources)
     rest = _left_over(draft)
     refuse_errors(draft.problems([name for name in rest if not TOWER.match(name)]))
@@ -60,15 +64,22 @@ def convert(checkpoint: Checkpoint) -> GgufModel:
             message = f"`{name}` differs from the embedding, and llama.cpp always ties the two in {family.name}"
             hint = "`qconvert merge` writes this model for transformers; for a GGUF, train with `ensure_weight_tying`"
             raise refusal("untied-head", message, hint)
+    if task:
+        pooled.add_pooling(checkpoint, task, family.architecture, draft)
     notes = [*config.notes(), *draft.notes]
     if any(_DRAFT_LAYER.match(name) for name in sources):
         notes.append("left out the `mtp.*` draft layer, which only speeds up decoding and which Ollama cannot load")
-    adapted = _adapted(checkpoint)
+    adapted = _adapted(backbone)
     if unused := [name for name in adapted if name not in draft.expected and name not in rest]:
         notes.append(f"skipped the update on {fold_names(unused)}: the model never uses these weights")
     if zero := [name for name in adapted if name in rest and not _is_changed(checkpoint, name)]:
         notes.append(f"skipped the update on {fold_names(zero, 2)}: it is zero")
     return _finish(family.architecture, draft, notes)
+
+
+def is_headless(config: Mapping[str, Any]) -> bool:
+    """Whether the class is a bare backbone, such as `Qwen3Model`."""
+    return _class_name(config).endswith("Model") and not _class_name(config).endswith(_GENERATES)
 
 
 def has_projector(config: Mapping[str, Any]) -> bool:
@@ -124,9 +135,9 @@ def _look_up(config: Mapping[str, Any]) -> Family:
         )
     if model_type not in known:
         raise refusal("unsupported-family", f"qconvert cannot write a GGUF of a `{model_type}` model", OTHER_ROUTE)
-    if class_name.endswith(("Classification", "QuestionAnswering")):
-        message = f"`{class_name}` does not generate text, and qconvert writes GGUFs only of models that do"
-        raise refusal("unsupported-family", message, OTHER_ROUTE)
+    can_rank = known[model_type].architecture in pooled.RANKING_ARCHITECTURES and class_name.endswith(_RANKS)
+    if class_name.endswith(("Classification", "QuestionAnswering")) and not can_rank:
+        raise pooled.cannot_write(f"llama.cpp has no place for the head of a `{class_name}`", "unsupported-family")
     if config.get("auto_map") and class_name and not _is_standard_class(class_name, str(config["model_type"])):
         message = f"`{class_name}` has code of its own, so it may not compute what {known[model_type].name} does"
         raise refusal("unsupported-family", message, OTHER_ROUTE)
@@ -135,7 +146,8 @@ def _look_up(config: Mapping[str, Any]) -> Family:
 
 def _is_standard_class(class_name: str, model_type: str) -> bool:
     stem = model_type.removesuffix("_text").replace("_", "")
-    return class_name.replace("_", "").lower() in (stem + ending.lower() for ending in _GENERATES)
+    endings = (*_GENERATES, _RANKS, "Model")
+    return class_name.replace("_", "").lower() in (stem + ending.lower() for ending in endings)
 
 
 def _class_name(config: Mapping[str, Any]) -> str:

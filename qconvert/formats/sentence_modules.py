@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.errors import refusal
+from qconvert.errors import Refusal, refusal
 from qconvert.formats.json_file import parse_object
 from qconvert.tokenizer import files
 
@@ -25,6 +25,12 @@ class Module:
 
     class_path: str  # such as `sentence_transformers.models.Pooling`
     folder: str  # empty for the backbone
+
+    @property
+    def name(self) -> str:
+        """`Pooling` for sentence-transformers' class, which has moved between releases. Any other keeps its path."""
+        is_standard = self.class_path.startswith("sentence_transformers.")
+        return self.class_path.rpartition(".")[2] if is_standard else self.class_path
 
 
 def module_files(folders: Sequence[Path]) -> dict[str, Path]:
@@ -53,6 +59,12 @@ def read_modules(path: Path) -> list[Module]:
         message = f"`{path}` is not a list of modules, each with a `type` and a `path` inside the model's folder"
         raise refusal("bad-config", message, "save the model again with sentence-transformers")
     return [Module(entry["type"], entry["path"]) for entry in entries]
+
+
+def missing_file(path: Path) -> Refusal:
+    return refusal(
+        "bad-config", f"`{MODULES}` lists a module, and `{path}` is missing", "copy the model's whole folder"
+    )
 
 
 def _is_entry(entry: object) -> bool:

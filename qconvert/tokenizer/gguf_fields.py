@@ -60,7 +60,7 @@ def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, ch
     if suppressed := [index for index in token_ids(tokenizer.generation.get("suppress_tokens")) if index < rows]:
         fields["suppress_tokens"] = suppressed
     # Ollama takes a missing flag for true. A tokenizer saved from training may add an EOS, which would end each prompt.
-    fields |= {"add_bos_token": _add_bos(tokenizer, model, chat), "add_eos_token": False}
+    fields |= {"add_bos_token": _add_bos(tokenizer, chat), "add_eos_token": False}
     return {f"tokenizer.ggml.{key}": value for key, value in fields.items()} | _template_fields(tokenizer)
 
 
@@ -101,6 +101,11 @@ def gguf_notes(tokenizer: Tokenizer, rows: int, *, chat: bool = False) -> list[s
         else:
             notes.append("llama.cpp adds a space after each control token, which this tokenizer does not")
     return notes
+
+
+def forces_bos(tokenizer: Tokenizer) -> bool:
+    """Whether llama.cpp adds a BOS whatever `add_bos_token` says."""
+    return tokenizer.model_type.startswith("gemma4")
 
 
 def _require_encoder(tokenizer: Tokenizer) -> Encoder:
@@ -227,9 +232,9 @@ def _stops_without_a_key(tokenizer: Tokenizer, rows: int) -> list[int]:
     return [index for index in others if index != tokenizer.eos_id and tokenizer.stops[index] not in ALWAYS_STOP]
 
 
-def _add_bos(tokenizer: Tokenizer, model: str, chat: bool) -> bool:
+def _add_bos(tokenizer: Tokenizer, chat: bool) -> bool:
     """With the flag on, llama.cpp takes the template's BOS off and adds its own."""
-    if model == "gemma4":  # llama.cpp forces the flag on; Ollama 0.24 obeys it, and its renderer writes a BOS too
+    if forces_bos(tokenizer):  # Ollama 0.24 obeys the flag, and its renderer writes a BOS too
         return not tokenizer.template_writes_bos
     return tokenizer.add_bos and (tokenizer.template_writes_bos or not chat)
 

@@ -1,0 +1,98 @@
+"""Whether llama-server and Ollama give an embedding model's trained vectors, or a reranker's trained scores."""
+
+from dataclasses import replace
+
+from qconvert import families
+from qconvert.checkpoint import Checkpoint
+from qconvert.errors import refusal
+from qconvert.families import GgufModel, pooled, pooled_inputs
+from qconvert.families.task import Kind, Task, as_generator, read_task
+from qconvert.formats.json_file import read_json
+from qconvert.tokenizer import Tokenizer
+from qconvert.warning import warn
+
+# Ollama 0.24 reads `pooling_type` for two architectures (model/models/qwen3/embed.go, and its copy of llama.cpp's
+# llama-model.cpp). For the rest it takes the last token, or has no code that embeds as the model was trained.
+_OLLAMA_POOLS = ("qwen2", "qwen3")
+_OLLAMA_CANNOT_EMBED = ("gemma3", "gemma4", "qwen35", "qwen35moe")
+_OLLAMA_IGNORES_ROPE_SCALING = ("qwen3",)
+
+
+def for_serving(checkpoint: Checkpoint, model: GgufModel, tokenizer: Tokenizer) -> tuple[GgufModel, Tokenizer]:
+    """The model with the keys that frame its texts, and the tokenizer without chats. A chat model is left as it is."""
+    task = read_task(checkpoint)
+    if task is None:
+        _warn_of_unknown_pooling(checkpoint)
+        return model, tokenizer
+    pooling_type = model.metadata.get(f"{model.architecture}.pooling_type")
+    if pooling_type is None:
+        message = f"llama.cpp has no rank head for a `{model.architecture}` reranker"
+        hint = "`qconvert ollama` writes it as a language model, whose log-probabilities give the scores"
+        raise refusal("unsupported-pooling", message, hint)
+    warnings: list[str] = []
+    if task.kind is Kind.EMBEDDING:
+        fields = pooled_inputs.embedding_fields(task, tokenizer, pooling_type, warnings)
+        _warn_of_lengths(task)
+        if fault := _ollama_fault(model):
+            warn(f"serve this file with llama-server: Ollama before 0.30 {fault}")
+    else:
+        fields = pooled_inputs.reranker_fields(checkpoint, task, tokenizer, warnings)
+    for warning in warnings:
+        warn(warning)
+    plain = replace(tokenizer, chat_templates={}, add_eos=False, generation={})
+    return replace(model, metadata=model.metadata | fields), plain
+
+
+def for_ollama(checkpoint: Checkpoint) -> Checkpoint:
+    """Refuses a model that Ollama would not run as trained. It has no rank head, and crashes on a file with one."""
+    task = read_task(checkpoint)
+    if task is None:
+        return checkpoint
+    if task.kind is Kind.CLASSIFIER:
+        hint = "`qconvert gguf` writes it for `llama-server --reranking`"
+        raise refusal("ollama-pooling", "Ollama cannot run a model with a `score` head", hint)
+    if task.kind is Kind.YES_NO:
+        warn(
+            "Ollama cannot rerank, so this reranker is bundled as a language model: send its prompt with `raw` and "
+            "`logprobs`, and compare the log-probabilities of its two answers"
+        )
+        return as_generator(checkpoint)
+    if fault := _ollama_fault(families.convert(checkpoint)):
+        hint = "`qconvert gguf` writes it for llama-server; for a later Ollama, give that file to `qconvert ollama`"
+        raise refusal("ollama-pooling", f"Ollama before 0.30 {fault}", hint)
+    return checkpoint
+
+
+def _ollama_fault(model: GgufModel) -> str | None:
+    """Completes "Ollama before 0.30 ..."."""
+    architecture = model.architecture
+    keys = {key.removeprefix(f"{architecture}."): value for key, value in model.metadata.items()}
+    if architecture in _OLLAMA_CANNOT_EMBED:
+        return f"cannot run a `{architecture}` embedding model"
+    if keys.get("attention.causal") is False:
+        return "ignores the model's bidirectional attention, and so gives other vectors"
+    if keys["pooling_type"] != pooled.LAST and architecture not in _OLLAMA_POOLS:
+        return f"pools every `{architecture}` model by its last token, and so gives other vectors"
+    if architecture in _OLLAMA_IGNORES_ROPE_SCALING and keys.get("rope.scaling.factor", 1) != 1:
+        return f"ignores the RoPE scaling of a `{architecture}` embedding model, and so gives other vectors"
+    return None
+
+
+def _warn_of_lengths(task: Task) -> None:
+    similarity = task.settings.get("similarity_fn_name")
+    if similarity not in (None, "cosine") and all(module.name != "Normalize" for module in task.modules):
+        warn(
+            f"the model compares vectors by `{similarity}`, for which their lengths count: send llama-server "
+            '`"embd_normalize": -1`; Ollama\'s `/api/embed` always normalizes them'
+        )
+
+
+def _warn_of_unknown_pooling(checkpoint: Checkpoint) -> None:
+    """Trainers other than sentence-transformers pool in their own code, and save only the backbone or its LoRA."""
+    configs = (folder / "adapter_config.json" for folder in checkpoint.adapter_folders)
+    tasks = [read_json(path).get("task_type") for path in configs if path.is_file()]
+    if "FEATURE_EXTRACTION" in tasks or families.is_headless(checkpoint.config):
+        warn(
+            "this looks like an embedding model, but no `modules.json` says how it pools, so it is written as a "
+            "language model; save it with sentence-transformers to record the pooling"
+        )

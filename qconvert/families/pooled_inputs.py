@@ -1,0 +1,182 @@
+"""How texts reach an embedding model or a reranker in training, and how much of that a GGUF can do by itself.
+
+The source is `Transformer.preprocess` in sentence-transformers. It either puts a prompt before the text and lets the
+tokenizer frame it, or renders the chat template with the prompt as the system message.
+"""
+
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from qconvert.checkpoint import Checkpoint
+from qconvert.families import pooled
+from qconvert.families.config import Config
+from qconvert.families.task import Kind, Task, is_qwen3_reranker
+from qconvert.formats.json_file import read_json
+from qconvert.tokenizer import Tokenizer, files, framing
+from qconvert.tokenizer.framing import DOCUMENT, QUERY, Frame
+from qconvert.tokenizer.gguf_fields import forces_bos
+
+_TEXT = "{text}"
+_PAIR = (("query", QUERY), ("document", DOCUMENT))
+_MOST_SHOWN = 4  # prompts in a warning; some models have one for each of a hundred benchmarks
+# The question that Qwen3-Reranker was trained to answer, with the default instruction of its model card.
+_QWEN3_RERANKER = (
+    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
+    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
+    f"<Query>: {QUERY}\n<Document>: {DOCUMENT}<|im_end|>\n"
+    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
+)
+
+
+def embedding_fields(task: Task, tokenizer: Tokenizer, pooling_type: int, warnings: list[str]) -> dict[str, Any]:
+    """The tokenizer's keys. Appends to `warnings` whatever the caller has to do to each text."""
+    prompts = prompts_of(task) | {"": _default_prompt(task)}
+    if _uses_template(task):
+        forms = {name: _render(task, tokenizer, prompt, [("user", _TEXT)], name) for name, prompt in prompts.items()}
+        frame, forms = _split_off_frame(tokenizer, forms)
+    else:
+        frame = _plain_frame(task, tokenizer, warnings)
+        forms = {name: prompt + _TEXT for name, prompt in prompts.items()}
+        _check_prompt_is_pooled(task, pooling_type, warnings)
+    if len(frame.before) > 1 or len(frame.after) > 1:
+        raise pooled.cannot_write("the tokenizer adds several tokens at one end of a text, and a GGUF can add one")
+    if forces_bos(tokenizer) and not frame.before:
+        raise pooled.cannot_write("the tokenizer adds no BOS to a text, and llama.cpp always does for this family")
+    _warn_of_forms(task, forms, warnings)
+    return framing.frame_fields(frame)
+
+
+def reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
+    """The tokenizer's keys, with the template by which llama-server joins a query and a document."""
+    if not task.modules and is_qwen3_reranker(checkpoint):
+        return framing.rerank_fields(_QWEN3_RERANKER)
+    if _uses_template(task) or (not task.modules and _names_pair_roles(tokenizer.chat_template or "")):
+        template = _render(task, tokenizer, _default_prompt(task), _PAIR)
+        if QUERY not in template or DOCUMENT not in template:
+            raise pooled.cannot_write("the chat template drops the `query` or the `document` message of a pair")
+        return framing.rerank_fields(template)
+    if not task.modules and "sentence_transformers" not in checkpoint.config:
+        warnings.append(
+            "nothing records the form of the classifier's inputs: they are joined as `tokenizer(query, doc)`"
+        )
+    _warn_of_forms(task, {"query": _default_prompt(task) + _TEXT, "": _TEXT}, warnings)
+    frame = framing.pair_frame(tokenizer)
+    if task.kind is Kind.CLASSIFIER:  # transformers scores the last token that is not padding
+        padding = checkpoint.config.get("pad_token_id")
+        frame = replace(frame, after=[index for index in frame.after if index != padding])
+    return _pair_fields(tokenizer, frame)
+
+
+def _pair_fields(tokenizer: Tokenizer, frame: Frame) -> dict[str, Any]:
+    """A template is tokenized whole, so it needs a token between the texts. Without one, they are tokenized apart."""
+    if not frame.between and not frame.after and len(frame.before) <= 1:
+        return framing.frame_fields(frame)
+    gaps = (frame.before, frame.between, frame.after)
+    if not frame.between or any(index not in tokenizer.added for gap in gaps for index in gap):
+        raise pooled.cannot_write("llama.cpp cannot frame a query and a document as this tokenizer frames a pair")
+    before, between, after = ("".join(tokenizer.added[index].text for index in gap) for gap in gaps)
+    return framing.rerank_fields(before + QUERY + between + DOCUMENT + after)
+
+
+def prompts_of(task: Task) -> dict[str, str]:
+    prompts = task.settings.section("prompts", {}).values
+    return {name: prompt for name, prompt in prompts.items() if isinstance(prompt, str)}
+
+
+def _default_prompt(task: Task) -> str:
+    return prompts_of(task).get(str(task.settings.get("default_prompt_name")), "")
+
+
+def _uses_template(task: Task) -> bool:
+    return "message" in task.backbone_settings.section("modality_config", {}).values
+
+
+def _names_pair_roles(template: str) -> bool:
+    return all(re.search(f"[\"']{role}[\"']", template) for role, _ in _PAIR)
+
+
+def _processing(task: Task, step: str) -> Config:
+    return task.backbone_settings.section("processing_kwargs", {}).section(step, {})
+
+
+def _render(task: Task, tokenizer: Tokenizer, prompt: str, turns: Sequence[tuple[str, str]], purpose: str = "") -> str:
+    """`purpose` is the variable `task`, which `encode_query` and `encode_document` give the template."""
+    from qconvert.tokenizer.template import render
+
+    variables = dict(_processing(task, "chat_template").values)
+    chosen = str(variables.pop("chat_template", None) or "default")  # a template's name, or else its text
+    if chosen == "default" and tokenizer.chat_template is None:
+        raise pooled.cannot_write("the model passes its texts through a chat template, and its tokenizer has none")
+    if purpose in ("query", "document"):
+        variables.setdefault("task", purpose)
+    message_format = task.backbone_settings.section("modality_config", {}).section("message", {}).get("format")
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if message_format == "structured" else text}
+        for role, text in [("system", prompt), *turns]
+        if text
+    ]
+    variables = {key: value for key, value in variables.items() if key not in ("template", "messages")}
+    return render(tokenizer.chat_templates.get(chosen, chosen), messages, **(tokenizer.special_tokens | variables))
+
+
+def _split_off_frame(tokenizer: Tokenizer, forms: dict[str, str]) -> tuple[Frame, dict[str, str]]:
+    """The BOS and the last token that all the forms share, which the GGUF can add, and the forms without them."""
+    before: list[int] = []
+    after: list[int] = []
+    bos = tokenizer.special_tokens.get("bos_token", "")
+    if tokenizer.bos_id is not None and all(form.startswith(bos) for form in forms.values()):
+        before = [tokenizer.bos_id]
+        forms = {name: form.removeprefix(bos) for name, form in forms.items()}
+    for index, token in tokenizer.added.items():
+        if token.special and all(form.endswith(token.text) for form in forms.values()):
+            after = [index]
+            forms = {name: form.removesuffix(token.text) for name, form in forms.items()}
+            break
+    return Frame(before, [], after), forms
+
+
+def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame:
+    if _processing(task, "text").get("add_special_tokens") is False:
+        return Frame([], [], [])
+    frame = framing.text_frame(tokenizer)
+    if frame.after or tokenizer.eos_id is None:
+        return frame
+    arguments = [task.backbone_settings.section(key, {}) for key in ("processor_kwargs", "tokenizer_args")]
+    if any(given.flag("add_eos_token") for given in arguments):
+        return replace(frame, after=[tokenizer.eos_id])
+    if files.CONFIG in tokenizer.files and read_json(tokenizer.files[files.CONFIG]).get("add_eos_token") is True:
+        warnings.append(
+            "`add_eos_token` is true, but `tokenizer.json` appends no token; the GGUF appends none, as transformers 5 "
+            "does, while transformers 4 may have in training"
+        )
+    return frame
+
+
+def _check_prompt_is_pooled(task: Task, pooling_type: int, warnings: list[str]) -> None:
+    pooling = task.module("Pooling")
+    if pooling is None or pooling.get("include_prompt") is not False or pooling_type == pooled.LAST:
+        return
+    cause = f"`include_prompt` is false in `{pooling.file}`, and llama.cpp pools a prompt's tokens too"
+    if any(prompts_of(task).values()):
+        raise pooled.cannot_write(cause)
+    warnings.append(f"{cause}: only texts without a prompt get the trained vectors")
+
+
+def _warn_of_forms(task: Task, forms: dict[str, str], warnings: list[str]) -> None:
+    """`forms` has what to send for each prompt's name, and under the empty name what to send for any other text."""
+    if task.backbone_settings.flag("do_lower_case"):
+        warnings.append(
+            "the model was trained on lower-case text, and a GGUF does not change the case: lower it before sending"
+        )
+    named = sorted((name for name in forms if forms[name] != forms[""]), key=lambda name: name not in dict(_PAIR))
+    if not named and forms[""] == _TEXT:
+        return
+    shown = {f"`{name}`": forms[name] for name in named[:_MOST_SHOWN]}
+    shown["a text with no prompt's name" if named else "every text"] = forms[""]
+    listed = ", ".join(f"{name} as {json.dumps(form, ensure_ascii=False)}" for name, form in shown.items())
+    others = f"; `{task.settings.file}` has more prompts" if named[_MOST_SHOWN:] else ""
+    warnings.append(f"a GGUF cannot apply prompts or a template to what it embeds or scores, so send {listed}{others}")
