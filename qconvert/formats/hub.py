@@ -1,161 +1,230 @@
 """Models on the Hugging Face hub, through huggingface_hub's cache. Weights are downloaded as late as possible."""
 
+import json
 import re
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub as hub
 import numpy as np
-from huggingface_hub import errors
 from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status  # type: ignore[attr-defined]
 
 from qconvert import limits
 from qconvert.dtypes import Bytes
 from qconvert.errors import Refusal, refusal
+from qconvert.formats.hub_files import matching, small_files
+from qconvert.formats.hub_requests import Answer, NotTheHub, ask
 from qconvert.formats.json_file import open_input
+from qconvert.formats.location import run_folder
 from qconvert.formats.stored import InputFile
 from qconvert.publish import require_space
+from qconvert.warning import warn
 
-# The error of whichever HTTP client this version of huggingface_hub is built on; not all of them are OSErrors.
-_FAILURES = (OSError, errors.HTTPError, errors.HFValidationError)  # type: ignore[attr-defined]
-_CONFIGS = ("adapter_config.json", "config.json")
-_SIDE_FILE = re.compile(
-    r"(?!trainer_state|.*_results\.json)[^/]+\.(json|jinja|txt|model|tiktoken|spm|codes)"
-    r"|additional_chat_templates/[^/]+\.jinja|tokenizer\.model\.v[0-9]\w*|(LICEN[SC]E|NOTICE|USE_POLICY)(\.md)?"
-    r"|[0-9]_\w+/(config\.json|model\.safetensors)"  # sentence-transformers' small modules
-)
+_ADAPTER_CONFIG = "adapter_config.json"
+_CONFIGS = (_ADAPTER_CONFIG, "config.json")
 _FIRST_RANGE = 1 << 17  # holds the header of most shards
 
 
+class _Listing(NamedTuple):
+    commit: str
+    paths: list[str]  # of every file, from the repository's root
+
+
 class Repo:
-    """One commit of a repository, or a folder in it. Opening it downloads its small files to `folder`."""
+    """One commit of a repository, or a folder in it. Opening it downloads its small files to `folder`.
+
+    `folder` lies in the cache's snapshot of the commit, which is laid out as the repository is. A `file` argument is
+    a name within `folder`, or the path that any file of the repository has in the snapshot once it is downloaded.
+    """
 
     def __init__(self, repo_id: str, revision: str | None, subfolder: str = "") -> None:
         self.id, self.revision = repo_id, revision
         self._prefix = subfolder + "/" if subfolder else ""
-        self._pending: list[HubFile] = []
+        self._pending: dict[Path, HubFile] = {}
         self.notes: list[str] = []
-        self.names: set[str] = set()  # the files in `folder` on the hub; empty if only the cache can be used
-        with self.explained():
-            try:
-                info = hub.HfApi().model_info(repo_id, revision=revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
-            except _FAILURES as error:
-                self.folder = self._cached_folder(error)
-                return
-        self.commit = info.sha
-        paths = (file.rfilename for file in info.siblings or ())
-        self.names = {path.removeprefix(self._prefix) for path in paths if path.startswith(self._prefix)}
-        config = next((name for name in _CONFIGS if name in self.names), None)
-        if config is None:
-            raise self._no_model()
-        with self.explained():  # asking by the branch's name records its commit, for use offline
-            hub.hf_hub_download(repo_id, self._prefix + config, revision=revision)
-        self.folder = self.download(config).parent
-        sides = [self.download(name) for name in sorted(filter(_SIDE_FILE.fullmatch, self.names))]
-        # A custom architecture's code is copied to a merged folder. It is never run.
-        if any(b'"auto_map"' in path.read_bytes() for path in sides if path.name.endswith("config.json")):
-            for name in sorted(filter(re.compile(r"\w+\.py").fullmatch, self.names)):
-                self.download(name)
-
-    def download(self, name: str) -> Path:
-        with self.explained():
-            return Path(hub.hf_hub_download(self.id, self._prefix + name, revision=self.commit))
-
-    def open(self, name: str) -> InputFile:
-        """One of `names`. A safetensors file is not downloaded until more than its header is read."""
-        if not (self.folder / name).exists() and name.endswith(".safetensors"):
-            self._pending.append(file := HubFile(self, name))
-            return file
-        return open_input(self.fetch(name))
-
-    def fetch(self, name: str) -> Path:
-        """Download a weight file, if the cache has room for it and for the others that are open."""
-        if (self.folder / name).exists():
-            return self.folder / name
-        sizes = {file.name: file.size for file in self._pending if not file.path.exists()}
-        needed = sum(sizes.values()) + (0 if name in sizes else self.size(name))
-        require_space(self.folder, needed, f"the download of `{self.id}`")
-        return self.download(name)
-
-    def size(self, name: str) -> int:
-        with self.explained():
-            return hub.get_hf_file_metadata(self._url(name)).size or 0
-
-    def first_bytes(self, name: str, count: int) -> bytes:
-        """Streamed, since a mirror that ignores `Range` sends the whole file."""
-        data, timeout = bytearray(), hub.constants.HF_HUB_DOWNLOAD_TIMEOUT
-        with self.explained():
-            session: Any = get_session()
-            is_httpx = callable(session.stream)  # huggingface_hub 0.x is built on requests
-            get = partial(session.stream, "GET") if is_httpx else partial(session.get, stream=True)
-            headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
-            with get(self._url(name), headers=headers, timeout=timeout) as response:
-                hf_raise_for_status(response)
-                for chunk in (response.iter_bytes if is_httpx else response.iter_content)(_FIRST_RANGE):
-                    data += chunk
-                    if len(data) >= count:
-                        break
-        return bytes(data[:count])
-
-    @contextmanager
-    def explained(self) -> Iterator[None]:
-        """Turn the hub's failures into refusals. Their texts are left out: they may quote a signed address."""
-        login = "log in with `hf auth login`, or set `HF_TOKEN`"
+        cached = self._cached_snapshot()
         try:
-            yield
-        except errors.GatedRepoError as error:
-            hint = f"accept its terms at {hub.constants.ENDPOINT}/{self.id}, then {login}"
-            raise refusal("hub-gated", f"`{self.id}` is a gated repository", hint) from error
-        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-            message = f"`{self.id}` is neither a folder here nor a repository that the hub shows you"
-            raise refusal("not-found", message, f"check the name; if the repository is private, {login}") from error
-        except errors.RevisionNotFoundError as error:
-            message = f"`{self.id}` has no revision `{self.revision}`"
-            raise refusal("hub-revision", message, "give a branch, a tag or a commit after the `@`") from error
-        except errors.OfflineModeIsEnabled as error:
-            message = f"`{self.id}` is neither a folder here nor in the hub's cache, and offline mode is on"
-            raise refusal("not-found", message, "check the name, or unset `HF_HUB_OFFLINE`") from error
-        except _FAILURES as error:
-            status = getattr(getattr(error, "response", None), "status_code", None)
-            reason = f"HTTP {status}" if status else getattr(error, "strerror", None) or type(error).__name__
-            message = f"`{self.id}` is not a folder here, and fetching it from the hub failed: {reason}"
-            hint = f"check the name and {login}" if status in (401, 403) else "check the name, the network and the disk"
-            raise refusal("hub-failed", message, hint) from error
+            listing = self._ask(self._list_files, briefly=cached is not None)
+        except Refusal as refused:
+            if cached is None:
+                raise
+            self._snapshot = cached
+            listing = self._list_cached(refused)
+        else:
+            self._snapshot = cached if cached and cached.name == listing.commit else self._start_snapshot(listing)
+            _save_listing(self._snapshot, listing.paths)
+        self.commit, self._paths = listing
+        self.folder = self._snapshot / subfolder
+        self.names = self.names_under(self.folder)
+        self._download_small_files()
 
-    def _url(self, name: str) -> str:
-        return hub.hf_hub_url(self.id, self._prefix + name, revision=self.commit)
+    def names_under(self, folder: Path) -> set[str]:
+        """Of the files at any depth in a folder of the snapshot, whether downloaded yet or not."""
+        prefix = "".join(part + "/" for part in folder.relative_to(self._snapshot).parts)
+        return {path.removeprefix(prefix) for path in self._paths if path.startswith(prefix)}
 
-    def _cached_folder(self, failure: Exception) -> Path:
+    def open(self, file: str | Path) -> InputFile:
+        """A safetensors file is not downloaded until more than its header is read."""
+        path = self.folder / file
+        if path.exists() or path.suffix != ".safetensors":
+            return open_input(self.fetch(path))
+        if path not in self._pending:
+            self._pending[path] = HubFile(self, path)
+        return self._pending[path]
+
+    def fetch(self, file: str | Path) -> Path:
+        """Download a file, if the cache has room for it and for the others that are open."""
+        path = self.folder / file
+        if not path.exists():
+            sizes = {other: opened.size for other, opened in self._pending.items() if not other.exists()}
+            needed = sum(sizes.values()) + (0 if path in sizes else self.size(path))
+            require_space(self.folder, needed, f"the download of `{self.id}`")
+        return self._download(path)
+
+    def size(self, path: Path) -> int:
+        def request() -> int:
+            metadata = hub.get_hf_file_metadata(self._url(path), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+            if metadata.commit_hash is None:
+                raise NotTheHub
+            return metadata.size or 0
+
+        return self._ask(request)
+
+    def first_bytes(self, path: Path, count: int) -> bytes:
+        return self._ask(partial(_first_bytes, self._url(path), count))
+
+    def _ask(self, request: Callable[[], Answer], *, briefly: bool = False) -> Answer:
+        return ask(request, self.id, self.revision, briefly=briefly)
+
+    def _name_on_hub(self, path: Path) -> str:
+        return path.relative_to(self._snapshot).as_posix()
+
+    def _url(self, path: Path) -> str:
+        return hub.hf_hub_url(self.id, self._name_on_hub(path), revision=self.commit)
+
+    def _download(self, path: Path) -> Path:
+        if not path.exists():
+            self._ask(lambda: hub.hf_hub_download(self.id, self._name_on_hub(path), revision=self.commit))
+        return path
+
+    def _download_small_files(self) -> None:
+        is_adapter = _ADAPTER_CONFIG in self.names
+        run = run_folder(self.folder) if is_adapter else None
+        for folder in [self.folder, run] if run else [self.folder]:
+            names = self.names_under(folder)
+            paths = [self._download(folder / name) for name in small_files(names, of_training=is_adapter)]
+            # A custom architecture's code is copied to a merged folder. It is never run.
+            if any(b'"auto_map"' in path.read_bytes() for path in paths if path.name.endswith("config.json")):
+                for name in matching(names, ["*.py"]):
+                    self._download(folder / name)
+
+    def _list_files(self) -> _Listing:
+        try:
+            info = hub.HfApi().model_info(self.id, revision=self.revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        except (json.JSONDecodeError, UnicodeError, LookupError, TypeError) as error:
+            raise NotTheHub from error
+        if not re.fullmatch(r"\w+", str(info.sha or "")):
+            raise NotTheHub
+        return _Listing(str(info.sha), [file.rfilename for file in info.siblings or ()])
+
+    def _start_snapshot(self, listing: _Listing) -> Path:
+        """Download the config. Asking by the branch's name records its commit, for use offline."""
+        config = next((self._prefix + name for name in _CONFIGS if self._prefix + name in listing.paths), None)
+        if config is None:
+            raise self._no_model(listing.paths)
+        path = self._ask(lambda: hub.hf_hub_download(self.id, config, revision=self.revision))
+        # That is another commit's file if the branch has just moved, or if the library fell back on the cache.
+        return self._snapshot_of(path).with_name(listing.commit)
+
+    def _snapshot_of(self, config: str) -> Path:
+        return Path(config).parents[self._prefix.count("/")]
+
+    def _cached_snapshot(self) -> Path | None:
         for name in _CONFIGS:
-            if isinstance(
-                path := hub.try_to_load_from_cache(self.id, self._prefix + name, revision=self.revision), str
-            ):
-                self.notes.append(f"the hub was not asked or did not answer, so `{self.id}` is the copy in its cache")
-                return Path(path).parent
-        raise failure
+            with suppress(ValueError, OSError):  # a name or a cache that is amiss shows in the request that follows
+                path = hub.try_to_load_from_cache(self.id, self._prefix + name, revision=self.revision)
+                if isinstance(path, str):
+                    return self._snapshot_of(path)
+        return None
 
-    def _no_model(self) -> Refusal:
-        inner = sorted({str(path.parent) for path in map(PurePosixPath, self.names) if path.name in _CONFIGS})
-        where = self.id + "/" + self._prefix
-        hint = f"name a folder in it, such as `{where}{inner[-1]}`" if inner else "give a transformers or PEFT model"
-        return refusal("config-missing", f"`{where[:-1]}` has no `config.json` or `adapter_config.json`", hint)
+    def _list_cached(self, refused: Refusal) -> _Listing:
+        """The files that the hub last listed for the cached commit, so that one which the cache lacks is missed."""
+        commit = self._snapshot.name
+        in_use = f"`{self.id}` is the copy in its cache, of commit {commit[:7]}"
+        if hub.constants.HF_HUB_OFFLINE:
+            self.notes.append(f"the hub was not asked, so {in_use}")
+        else:
+            reason = refused.problems[0].message.rpartition(": ")[2]
+            warn(f"the hub did not list the model ({reason}), so {in_use}, which may not be the latest")
+        if paths := _load_listing(self._snapshot):
+            return _Listing(commit, paths)
+        paths = [self._name_on_hub(path) for path in self._snapshot.rglob("*") if path.is_file()]
+        if self._prefix + _ADAPTER_CONFIG in paths:  # PEFT downloads only the config and the weights
+            warn(f"another program cached `{self.id}`; if it left out a tokenizer or other files, they are not used")
+        return _Listing(commit, paths)
+
+    def _no_model(self, paths: list[str]) -> Refusal:
+        within = (PurePosixPath(path) for path in paths if path.startswith(self._prefix))
+        inner = sorted({str(path.parent) for path in within if path.name in _CONFIGS})
+        hint = "give a transformers or PEFT model"
+        if inner:
+            hint = f"name a folder in it, such as `{self.id}/{inner[-1]}`"
+        where = f"{self.id}/{self._prefix}".rstrip("/")
+        return refusal("config-missing", f"`{where}` has no `config.json` or `adapter_config.json`", hint)
+
+
+def _listing_file(snapshot: Path) -> Path:
+    """Beside `snapshots`, so that it is copied and deleted with the rest of the repository's cache."""
+    return snapshot.parents[1] / ".qconvert" / f"{snapshot.name}.json"
+
+
+def _save_listing(snapshot: Path, paths: list[str]) -> None:
+    if _load_listing(snapshot) != paths:
+        with suppress(OSError):  # a shared cache may be read-only
+            _listing_file(snapshot).parent.mkdir(exist_ok=True)
+            _listing_file(snapshot).write_text(json.dumps(paths))
+
+
+def _load_listing(snapshot: Path) -> list[str]:
+    try:
+        return [str(path) for path in json.loads(_listing_file(snapshot).read_bytes())]
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def _first_bytes(url: str, count: int) -> bytes:
+    """Streamed, since a mirror that ignores `Range` sends the whole file."""
+    session: Any = get_session()
+    is_httpx = callable(session.stream)  # huggingface_hub 0.x is built on requests
+    get = partial(session.stream, "GET") if is_httpx else partial(session.get, stream=True)
+    headers = {**build_hf_headers(), "Range": f"bytes=0-{count - 1}", "Accept-Encoding": "identity"}
+    data = bytearray()
+    with get(url, headers=headers, timeout=hub.constants.HF_HUB_DOWNLOAD_TIMEOUT) as response:
+        hf_raise_for_status(response)
+        if response.headers.get("Content-Type", "").startswith("text/html"):
+            raise NotTheHub
+        for chunk in (response.iter_bytes if is_httpx else response.iter_content)(_FIRST_RANGE):
+            data += chunk
+            if len(data) >= count:
+                break
+    return bytes(data[:count])
 
 
 class HubFile(InputFile):
     """A safetensors file of which only the header is here. Reading anything else downloads it."""
 
-    def __init__(self, repo: Repo, name: str) -> None:
-        self.name, self.path, self.size = name, repo.folder / name, repo.size(name)
+    def __init__(self, repo: Repo, path: Path) -> None:
+        self.path, self.size = path, repo.size(path)
         self.modified = time.time_ns()
         self._repo, self._local, self._lock = repo, False, threading.Lock()
-        self._start = repo.first_bytes(name, _FIRST_RANGE)
+        self._start = repo.first_bytes(path, _FIRST_RANGE)
         if _FIRST_RANGE < (end := 8 + int.from_bytes(self._start[:8], "little")) <= 8 + limits.HEADER_BYTES:
-            self._start = repo.first_bytes(name, end)
+            self._start = repo.first_bytes(path, end)
 
     def bytes_to_fetch(self, beside: Path) -> int:
         nearest = next(path for path in beside.absolute().parents if path.exists())
@@ -165,9 +234,9 @@ class HubFile(InputFile):
         with self._lock:
             if self._local:
                 return
-            whole = InputFile(self._repo.fetch(self.name))
+            whole = InputFile(self._repo.fetch(self.path))
             if whole.size != self.size or whole.read(0, len(self._start)) != self._start:
-                message = f"`{self.name}` of `{self._repo.id}` arrived different from what the hub announced"
+                message = f"`{self.path.name}` of `{self._repo.id}` arrived different from what the hub announced"
                 raise refusal("input-changed", message, f"delete `{self.path.resolve()}`, then run again")
             self._whole, self._local = whole, True
 

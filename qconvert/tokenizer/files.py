@@ -1,6 +1,7 @@
 """Which folder each tokenizer file comes from. An adapter's files win over the base's, as a set."""
 
 import io
+import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -23,6 +24,8 @@ VOCABULARY_COMPANIONS = (
 )  # fmt: skip
 SETTINGS_FILES = (CONFIG, "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
+
+_XET_HASH = re.compile(r"[0-9a-f]{64}")
 
 
 def find(folder: Path, patterns: Iterable[str]) -> dict[str, Path]:
@@ -57,6 +60,16 @@ def _refuse_foreign_link(folder: Path, path: Path) -> None:
         raise refusal("read-failed", f"`{path}` is a link to nothing", "copy the real file here, or delete the link")
     target = path.resolve()
     namesake = target.name == path.name and path.parent == folder
-    if not (namesake or target.is_relative_to(folder.resolve()) or target.parent.name == "blobs"):
+    if not (namesake or target.is_relative_to(folder.resolve()) or _is_hub_blob(target)):
         message = f"`{path}` is a link to a file of another name outside its folder"
         raise refusal("foreign-link", message, "if you trust it, replace the link with a copy of the file")
+
+
+def _is_hub_blob(path: Path) -> bool:
+    """A repository's own `blobs/ETAG`, or `blobs/AB/ABCD...` in the store that all repositories of a cache share.
+
+    huggingface_hub 2 keeps Xet files in the second (utils/_shared_blobs.py). To link to one, a stranger would have to
+    know the hash of its content.
+    """
+    is_shared = _XET_HASH.fullmatch(path.name) is not None and path.parent.name == path.name[:2]
+    return is_shared or path.parent.name == "blobs"

@@ -1,104 +1,50 @@
 """huggingface_hub's real client, against a small hub on a loopback port."""
 
-import hashlib
-import json
 import shutil
-import threading
-from contextlib import suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
+from email.utils import formatdate
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
+import huggingface_hub
 import numpy as np
 import pytest
-from huggingface_hub import constants, file_download
+from huggingface_hub import constants
 from safetensors.numpy import load_file
 
 import qconvert
 from qconvert.commands.inputs import Inputs, default_output, open_model
 from qconvert.errors import Refusal, refusal
+from qconvert.warning import ConversionWarning
+from tests.support.command_line import spawn
 from tests.support.folders import SHARDS, UP, WEIGHTS, update_of, write_adapter, write_base
+from tests.support.hub import DROP, PAGE, Fault, serving_hub
 from tests.support.references import GOLDEN
 
-
-def commit_of(folder):
-    return hashlib.sha1(str(folder).encode()).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves the folders `owner/name/revision` under `server.root`, and lists whole downloads in `server.sent`."""
-
-    def do_GET(self):
-        parts = unquote(urlsplit(self.path).path).removeprefix("/api/models").strip("/").split("/")
-        repo, revision, name = self.server.root.joinpath(*parts[:2]), [*parts[3:], "main"][0], "/".join(parts[4:])
-        folder = next((path for path in repo.glob("*") if revision in (path.name, commit_of(path))), None)
-        if self.server.is_down:
-            return self.reply(503)
-        if folder is None:
-            return self.reply(404, {"X-Error-Code": "RevisionNotFound" if repo.exists() else "RepoNotFound"})
-        if self.path.startswith("/api/"):
-            files = [{"rfilename": path.relative_to(folder).as_posix()} for path in folder.rglob("*.*")]
-            return self.reply(200, {}, json.dumps({"id": "x", "sha": commit_of(folder), "siblings": files}).encode())
-        if repo.name == "gated":
-            return self.reply(401, {"X-Error-Code": "GatedRepo"})
-        if not (folder / name).is_file():
-            return self.reply(404, {"X-Error-Code": "EntryNotFound"})
-        content = (folder / name).read_bytes()
-        headers = {"X-Repo-Commit": commit_of(folder), "ETag": f'"{hashlib.sha256(content).hexdigest()}"'}
-        if self.headers["Range"] and self.server.endless:
-            return self.send_endlessly(content)
-        if span := self.headers["Range"]:
-            return self.reply(206, headers, content[: int(span.removeprefix("bytes=0-")) + 1])
-        if self.command == "GET":
-            self.server.sent.append(name)
-        return self.reply(200, headers, content)
-
-    do_HEAD = do_GET
-
-    def reply(self, status, headers=(), content=b""):
-        self.send_response(status)
-        for header in {**dict(headers), "Content-Length": len(content)}.items():
-            self.send_header(*header)
-        self.end_headers()
-        if self.command == "GET":
-            self.wfile.write(content)
-
-    def send_endlessly(self, content):
-        """As a mirror that ignores `Range` would send a large shard. Counts the megabytes that were taken."""
-        self.send_response(200)
-        self.end_headers()
-        with suppress(ConnectionError):
-            self.wfile.write(content)
-            for _ in range(256):
-                self.wfile.write(bytes(1 << 20))
-                self.server.endless += 1
-
-    def log_message(self, *arguments):
-        pass
+# Every kind of request that opening a base and reading it makes.
+REQUESTS = {
+    "listing": ("/api/",),
+    "config's size": ("HEAD", "config.json"),
+    "config": ("GET", "config.json"),
+    "shard's size": ("HEAD", SHARDS[0]),
+    "header": ("GET", SHARDS[0], "bytes="),
+    "shard": ("GET", SHARDS[0], "None"),
+}
 
 
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
-    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
-    server.root, server.sent, server.is_down, server.endless = tmp_path / "hub", [], False, 0
-    endpoint = f"http://127.0.0.1:{server.server_port}"
-    settings = {
-        "ENDPOINT": endpoint,
-        "HUGGINGFACE_CO_URL_TEMPLATE": endpoint + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        "HF_HUB_DISABLE_TELEMETRY": True,
-    }
-    for name, value in settings.items():
-        monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(file_download, name, value, raising=False)  # old releases keep copies
-    monkeypatch.chdir(tmp_path)
-    write_base(server.root / "org/base/main", sharded=True)
-    threading.Thread(target=server.serve_forever, args=(0.01,)).start()
-    yield server
-    server.shutdown()
-    server.server_close()
+    with serving_hub(tmp_path, monkeypatch) as server:
+        write_base(server.root / "org/base/main", sharded=True)
+        yield server
+
+
+def cache_whole(name):
+    for file in open_model(name, Inputs()).files:
+        file.fetch()
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def weights_sent(hub):
@@ -107,6 +53,7 @@ def weights_sent(hub):
 
 def test_only_the_files_needed_and_each_once(hub):
     unneeded = ["pytorch_model.bin", "consolidated.safetensors", "original/params.json", "trainer_state.json", "a.py"]
+    unneeded += ["train.json", "notes.txt", "requirements.txt", "README.md", "onnx/tokenizer.json", "eval.yaml"]
     for name in [*unneeded, "tokenizer.json", "chat_template.jinja"]:
         (path := hub.root / "org/base/main" / name).parent.mkdir(exist_ok=True)
         path.write_text(name)
@@ -171,17 +118,128 @@ def test_a_mirror_that_ignores_ranges_is_not_read_to_the_end(hub):
     assert hub.endless < 100
 
 
-@pytest.mark.parametrize("setting", ["offline", "down"])
-def test_the_cache_serves_without_the_hub(hub, monkeypatch, setting):
-    for file in open_model("org/base", Inputs()).files:
-        file.fetch()
-    hub.is_down = True
-    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", setting == "offline")
+def test_xet_files_convert_as_the_same_folder_does(hub):
+    folder = shutil.copytree(GOLDEN / "tiny" / "base", hub.root / "org/tiny/main")
+    hub.in_xet = {"tokenizer.json", "model.safetensors"}
+    done = spawn("dequantize", "org/tiny", "-o", "from hub")
+    assert done.status == 0, done.err
+    assert {"xet:tokenizer.json", "xet:model.safetensors"} <= set(hub.sent)
+    if int(huggingface_hub.__version__.split(".")[0]) >= 2:
+        assert next(hub.cache.rglob("tokenizer.json")).resolve().parents[1] == hub.cache / "blobs"
+    qconvert.dequantize(folder, output="from folder")
+    assert contents("from hub") == contents("from folder")
+
+
+def test_a_failure_of_xet_is_refused_by_name_and_its_remedy_works(hub):
+    shutil.copytree(GOLDEN / "tiny" / "base", hub.root / "org/tiny/main")
+    hub.in_xet = {"tokenizer.json"}
+    hub.faults.append(Fault(("reconstructions",), 400))
+    done = spawn("inspect", "org/tiny")
+    assert done.status == 2
+    assert "error[hub-xet]" in done.err
+    assert "HF_HUB_DISABLE_XET=1" in done.err
+    assert spawn("inspect", "org/tiny", HF_HUB_DISABLE_XET="1").status == 0
+
+
+@pytest.mark.parametrize("answer", [429, 503, DROP])
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_failure_that_passes_is_waited_out(hub, kind, answer):
+    hub.faults.append(fault := Fault(REQUESTS[kind], answer, times=2))
+    assert update_of(open_model("org/base", Inputs())) == 0
+    assert fault.times == 0
+
+
+@pytest.mark.parametrize("answer", [503, DROP, PAGE])
+@pytest.mark.parametrize("kind", REQUESTS)
+def test_a_failure_that_stays_is_refused_as_the_hubs(hub, kind, answer):
+    hub.faults.append(Fault(REQUESTS[kind], answer))
+    with pytest.raises(Refusal, match="hub-failed") as refused:
+        update_of(open_model("org/base", Inputs()))
+    if answer == 503:
+        assert "HTTP 503" in str(refused.value)
+    if answer == PAGE and kind not in ("config", "shard"):  # those show only as a wrong size
+        assert "proxy" in str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "waits", "hint"),
+    [
+        (503, {}, [1, 2, 4, 8], "run again later"),
+        (503, {"Retry-After": "soon"}, [1, 2, 4, 8], "run again later"),
+        (429, {"Retry-After": "60"}, [60] * 4, "run again in 60 s"),
+        (429, {"RateLimit": '"api";r=0;t=200'}, [200], "run again in 200 s"),
+        (429, {"Retry-After": "3600"}, [], "run again in 3600 s"),
+        (403, {}, [], "HF_TOKEN"),
+    ],
+)
+def test_waits_are_as_the_hub_asks_and_bounded(hub, monkeypatch, status, headers, waits, hint):
+    monkeypatch.setattr(time, "monotonic", lambda: sum(hub.waits))
+    hub.faults.append(Fault(("/api/",), status, headers))
+    with pytest.raises(Refusal, match=hint):
+        open_model("org/base", Inputs())
+    assert hub.waits == waits
+
+
+def test_retry_after_may_be_a_date(hub, monkeypatch):
+    monkeypatch.setattr(time, "time", lambda: 1e9)
+    hub.faults.append(Fault(("/api/",), 503, {"Retry-After": formatdate(1e9 + 45, usegmt=True)}, times=1))
+    open_model("org/base", Inputs())
+    assert hub.waits == [45]
+
+
+@pytest.mark.parametrize("answer", [429, 503, DROP, PAGE])
+def test_the_cache_serves_when_the_hub_fails(hub, answer):
+    cache_whole("org/base")
+    hub.faults.append(Fault((), answer, {"Retry-After": "60"}))
+    with pytest.warns(ConversionWarning, match="the copy in its cache"):
+        assert update_of(open_model("org/base", Inputs())) == 0
+    assert 60 not in hub.waits
+
+
+def test_the_cache_serves_offline(hub, monkeypatch):
+    cache_whole("org/base")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     checkpoint = open_model("org/base", Inputs())
     assert update_of(checkpoint) == 0
     assert "the copy in its cache" in checkpoint.notes[0]
-    with pytest.raises(Refusal, match="HF_HUB_OFFLINE" if setting == "offline" else "HTTP 503"):
+    with pytest.raises(Refusal, match="HF_HUB_OFFLINE"):
         open_model("org/other", Inputs())
+
+
+def test_a_file_that_the_cache_lacks_is_missed_offline(hub, monkeypatch):
+    (hub.root / "org/base/main/chat_template.jinja").write_text("trained")
+    cache_whole("org/base")
+    next(hub.cache.rglob("chat_template.jinja")).unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.raises(Refusal, match="whole in the hub's cache"):
+        open_model("org/base", Inputs())
+
+
+def test_a_cache_that_another_program_filled_serves_offline(hub, monkeypatch):
+    cache_whole("org/base")
+    write_adapter(hub.root / "me/lora/main", "org/base", 2)
+    for name in ("adapter_config.json", "adapter_model.safetensors"):
+        huggingface_hub.hf_hub_download("me/lora", name)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    with pytest.warns(ConversionWarning, match="another program cached `me/lora`"):
+        assert update_of(open_model("me/lora", Inputs())) == 2
+
+
+def test_one_failure_does_not_bring_back_an_older_commit(hub, monkeypatch):
+    cache_whole("org/base")
+    write_base(hub.root / "org/base/main", {name: values + 10 for name, values in WEIGHTS.items()}, sharded=True)
+    monkeypatch.setattr("tests.support.hub.commit_of", lambda folder: "b" * 40)
+    hub.faults.append(Fault(("/api/",), 503, times=1))
+    assert update_of(open_model("org/base", Inputs())) == 10
+
+
+def test_links_to_private_files_are_refused_whatever_their_folders_are_called(tmp_path):
+    base = shutil.copytree(GOLDEN / "tiny" / "base", tmp_path / "base")
+    (secret := tmp_path / "blobs" / "id" / "id_rsa").parent.mkdir(parents=True)
+    secret.write_text("private")
+    (base / "LICENSE").symlink_to(secret)
+    with pytest.raises(Refusal, match="foreign-link"):
+        qconvert.dequantize(base, output=tmp_path / "out")
 
 
 def test_refusals_come_before_the_weights(hub, tmp_path):
