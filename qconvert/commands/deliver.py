@@ -4,14 +4,16 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, refuse_errors
+from qconvert.formats.hf_output import READ_BY_LOADERS
 from qconvert.keep.tally import Tally
 from qconvert.plan import Entry, Outcome, Plan, WeightFile
-from qconvert.publish import Destination
+from qconvert.publish import Contents, Destination
+from qconvert.publish.record import side_digests, with_record
 from qconvert.reports import Conversion, PlannedTensor, Progress, Variant
 
 
@@ -43,7 +45,11 @@ def deliver(
     """
     started = time.perf_counter()
     inputs = [checkpoint.folder, *checkpoint.adapter_folders, *(file.path for file in checkpoint.files), *other_inputs]
-    destination = Destination(output, plan.names, is_folder, inputs, force=options.force)
+    digests = side_digests(plan)
+    plan = replace(plan, files=[with_record(file, digests) for file in plan.files])
+    read_with = READ_BY_LOADERS if "config.json" in digests else ()
+    contents = Contents([file.name for file in plan.files], digests, read_with)
+    destination = Destination(output, contents, is_folder, inputs, force=options.force)
     outcomes: dict[Entry, Outcome] = {}
     if not options.dry_run:
         from qconvert.executor import run
@@ -80,6 +86,7 @@ def deliver(
         variants=variants,
         update_kept=max(kept, key=lambda share: abs(share - 1), default=None),
         notes=[*checkpoint.notes, *_rounded_away(plan.files, variants)],
+        replaces=destination.replaces,
     )
 
 

@@ -6,7 +6,7 @@ first), type and offset; zeros up to the alignment; then the tensors, each padde
 
 import struct
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,19 @@ from qconvert.formats.gguf_values import (
 from qconvert.limits import SHARDS
 from qconvert.plan import Entry, WeightFile
 
+RECORD_KEY = "qconvert.output"  # added last, by publish/record.py
+
 _VERSION = 3
+_RECORD_BYTES = 96  # of that key and its value, in a model that is no bundle
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+
+
+@dataclass(frozen=True, eq=False)
+class GgufFile(WeightFile):
+    """With what its header was made from."""
+
+    metadata: Mapping[str, Any] = field(default_factory=dict)
+    alignment: int = DEFAULT_ALIGNMENT
 
 
 def weight_file(name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "") -> WeightFile:
@@ -44,19 +55,22 @@ def weight_files(
     encoded = {key: encode(key, value) for key, value in metadata.items() if key not in _SPLIT_KEYS}
     alignment = encoded["general.alignment"].decode() if "general.alignment" in encoded else DEFAULT_ALIGNMENT
     padded = [replace(entry, padding=-entry.nbytes % alignment) for entry in entries]
-    whole = WeightFile(name, _header(encoded, padded, alignment), padded, variant)
-    if max_size is None or whole.nbytes <= max_size:
+    whole = GgufFile(name, _header(encoded, padded, alignment), padded, variant, encoded, alignment)
+    room = _RECORD_BYTES + alignment
+    if max_size is None or whole.nbytes + room <= max_size:
         return [whole]
 
     # Each part is a GGUF of its own. The first holds the model's metadata.
     others = {key: value for key, value in encoded.items() if key == "general.alignment"}
 
-    def header(index: int, count: int, group: list[Entry]) -> bytes:
+    def part(index: int, count: int, group: list[Entry]) -> GgufFile:
         split = dict(zip(_SPLIT_KEYS, (np.uint16(index), np.uint16(count), np.int32(len(padded))), strict=True))
-        return _header({**(others if index else encoded), **split}, group, alignment)
+        keys = {**(others if index else encoded), **split}
+        own_name = part_name(name.removesuffix(".gguf"), index, count)
+        return GgufFile(own_name, _header(keys, group, alignment), group, variant, keys, alignment)
 
     groups: list[list[Entry]] = [[]]
-    size, later_header = len(header(0, 1, [])) + alignment, len(header(1, 1, [])) + alignment
+    size, later_header = len(part(0, 1, []).header) + room, len(part(1, 1, []).header) + room
     for entry in padded:
         cost = len(_tensor_record(entry, 0)) + entry.nbytes + entry.padding
         if groups[-1] and size + cost > max_size:
@@ -69,11 +83,12 @@ def weight_files(
     if count > SHARDS:
         message = f"the model would have {count} parts, and the limit is {SHARDS}"
         raise refusal("split-size", message, "raise `--split-max-size`")
-    stem = name.removesuffix(".gguf")
-    return [
-        WeightFile(part_name(stem, index, count), header(index, count, group), group, variant)
-        for index, group in enumerate(groups)
-    ]
+    return [part(index, count, group) for index, group in enumerate(groups)]
+
+
+def with_first_key(file: GgufFile, key: str, text: str) -> GgufFile:
+    metadata = {key: text} | {other: value for other, value in file.metadata.items() if other != key}
+    return replace(file, header=_header(metadata, file.entries, file.alignment), metadata=metadata)
 
 
 def part_name(stem: str, index: int, count: int) -> str:

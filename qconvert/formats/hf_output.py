@@ -1,5 +1,6 @@
 """The plan of a Hugging Face folder: each tensor's type, the shards, and their index."""
 
+import json
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -11,8 +12,20 @@ from qconvert.dtypes import TORCH_NAMES, float_type
 from qconvert.errors import refusal
 from qconvert.formats.safetensors import weight_file
 from qconvert.formats.side_files import json_bytes, without_private_values
-from qconvert.plan import Entry, Plan
+from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.tensor import Tensor
+from qconvert.tokenizer import files as tokenizer_files
+
+# What loaders take for part of the model in a folder. vLLM and llama.cpp's converter find safetensors by a pattern,
+# and transformers applies an adapter that lies beside the weights.
+READ_BY_LOADERS = (
+    "*.safetensors", "*.safetensors.index.json", "pytorch_model*.bin", "pytorch_model.bin.index.json",
+    "consolidated*.pth", "adapter_config.json", "adapter_model.bin", "qconvert.update",
+    "generation_config.json", "processor_config.json", "*preprocessor_config.json", "modules.json",
+    "sentence_bert_config.json", "config_sentence_transformers.json",
+    "quantize_config.json", "quant_config.json", "hf_quant_config.json",
+    *tokenizer_files.VOCABULARY_FILES, *tokenizer_files.SETTINGS_FILES, *tokenizer_files.TEMPLATE_FILES,
+)  # fmt: skip
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([KMGT])(I?))?B?")
 # Too sensitive for 16 bits, by transformers' `_keep_in_fp32_modules`: routing biases, decay rates, frequencies.
@@ -71,6 +84,12 @@ def plan_weights(checkpoint: Checkpoint, dtype: str, shard_bytes: int) -> Plan:
         "weight_map": dict(sorted((entry.name, file.name) for file in files for entry in file.entries)),
     }
     return Plan(files, {"model.safetensors.index.json": json_bytes(index)})
+
+
+def with_first_key(file: WeightFile, key: str, text: str) -> WeightFile:
+    metadata = json.loads(file.header[8:]).get("__metadata__", {})
+    metadata.pop(key, None)
+    return weight_file(file.name, file.entries, {key: text} | metadata, file.variant)
 
 
 def _entries(tensors: Mapping[str, Tensor], dtype: str) -> list[Entry]:

@@ -2,5 +2,6 @@
 
 from qconvert.publish.destination import Destination
 from qconvert.publish.drive import require_space
+from qconvert.publish.earlier import Contents
 
-__all__ = ["Destination", "require_space"]
+__all__ = ["Contents", "Destination", "require_space"]

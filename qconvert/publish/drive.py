@@ -20,10 +20,15 @@ def missing_folders(folder: Path) -> list[Path]:
     return [path for path in (folder, *folder.parents) if not os.path.exists(path)]
 
 
+def nearest_folder(folder: Path) -> Path:
+    """`folder`, or the innermost of its parents that exists."""
+    missing = missing_folders(folder.absolute())
+    return missing[-1].parent if missing else folder
+
+
 def require_space(folder: Path, size: int, purpose: str) -> None:
     """Refuse unless the drive of `folder`, which need not exist yet, has `size` bytes free."""
-    missing = missing_folders(folder.absolute())
-    usage = shutil.disk_usage(missing[-1].parent if missing else folder)
+    usage = shutil.disk_usage(nearest_folder(folder))
     if usage.total and usage.free < size:  # mounted buckets report no size at all
         message = f"not enough space in `{folder}` for {purpose}"
         raise refusal(

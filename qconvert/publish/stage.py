@@ -1,6 +1,6 @@
 """The hidden folder in which an output is written, and the moves that bring it out.
 
-    .qconvert-partial-1a2b3c4d/   one for each output name, beside the output
+    .qconvert-partial-1a2b3c4d/   one for each output name: beside the output, or in it if it is an existing folder
         lock
         run-XXXX/                 one for each run, so two never share a file even where locks fail
             new/                  the output
@@ -8,18 +8,21 @@
 
 Publishing moves the earlier output into `old`, renames that to `replaced`, then moves the new one out. Wherever
 that is cut short, `settle` gives a whole output: the earlier one before the rename, the new one after it.
+Weights leave first and arrive last, so that nothing loads in between.
 """
 
 import os
 import shutil
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from qconvert.publish.drive import sync
 
 PREFIX = ".qconvert-partial-"
+
+_WEIGHT_SUFFIXES = (".safetensors", ".gguf")
 
 
 def work_folder(home: Path, name: str) -> Path:
@@ -48,38 +51,77 @@ class Stage:
             sync(path)
 
     def publish(self, earlier: Sequence[Path]) -> None:
-        """Put what is in `new` in the place of `earlier`."""
-        finished = list(self.new.iterdir())
-        if len(finished) == 1 and finished[0].is_file() and all(path.name == finished[0].name for path in earlier):
+        """Put what is in `new` in the place of the files `earlier`, whose paths start at the home folder."""
+        finished = [path.relative_to(self.new) for path in self.new.iterdir()]
+        if len(finished) == 1 and (self.new / finished[0]).is_file() and set(earlier) <= set(finished):
             self._old.rmdir()
-            finished[0].replace(self._home / finished[0].name)
+            (self.new / finished[0]).replace(self._home / finished[0])
         else:
-            for path in earlier:
-                path.rename(self._old / path.name)
+            for name in reversed(_weights_last(earlier)):
+                for folder in reversed(name.parents[:-1]):  # but never `old` itself: see `create`
+                    (self._old / folder).mkdir(exist_ok=True)
+                (self._home / name).rename(self._old / name)
             self._old.rename(self._replaced)
+            finished = self._absent(self.new)
             try:
-                for path in finished:
-                    path.rename(self._home / path.name)
+                self._bring_out(self.new, finished)
             except OSError:
-                for path in finished:
-                    if not path.exists():
-                        (self._home / path.name).rename(path)
+                for name in reversed(finished):
+                    if not (self.new / name).exists():
+                        (self._home / name).rename(self.new / name)
                 self._replaced.rename(self._old)
                 raise
-        sync(self._home)
+        for folder in sorted({name.parent for name in finished}, reverse=True):
+            sync(self._home / folder)
 
     def settle(self) -> None:
         """Finish or undo a publication that was cut short, then remove this run's files."""
         pending = self.new if self._replaced.exists() else self._old
-        if pending.is_dir() and not pending.is_symlink():
-            for path in list(pending.iterdir()):
-                if not os.path.lexists(self._home / path.name):
-                    path.rename(self._home / path.name)
+        if _is_plain_folder(pending):
+            self._bring_out(pending, self._absent(pending))
+        if _is_plain_folder(self._replaced):
+            self._remove_emptied_folders()
         # Renamed first, so that nothing half removed can be published.
         dropped = self._run.with_name(f"dropped-{self._run.name}")
         with suppress(FileNotFoundError):
             self._run.rename(dropped)
         shutil.rmtree(dropped, ignore_errors=True)
+
+    def _absent(self, source: Path) -> list[Path]:
+        """What `source` has and the home folder lacks. A folder that both have is looked into."""
+
+        def within(folder: Path) -> Iterator[Path]:
+            for child in os.listdir(source / folder):
+                name = folder / child
+                if not os.path.lexists(self._home / name):
+                    yield name
+                elif _is_plain_folder(source / name) and _is_plain_folder(self._home / name):
+                    yield from within(name)
+
+        return _weights_last(within(Path()))
+
+    def _bring_out(self, source: Path, names: Iterable[Path]) -> None:
+        for name in names:
+            (source / name).rename(self._home / name)
+
+    def _remove_emptied_folders(self) -> None:
+        """Those that held only stale files, such as `additional_chat_templates`."""
+        for path in sorted(self._replaced.rglob("*"), reverse=True):
+            with suppress(OSError):
+                (self._home / path.relative_to(self._replaced)).rmdir()
+
+
+def _weights_last(names: Iterable[Path]) -> list[Path]:
+    return sorted(names, key=lambda name: (name.suffix in _WEIGHT_SUFFIXES, -len(name.parts), name))
+
+
+def _is_plain_folder(path: Path) -> bool:
+    return path.is_dir() and not path.is_symlink()
+
+
+def is_cut_short(home: Path) -> bool:
+    """Whether a run has stopped between its moves, so that what `home` shows is no whole output."""
+    return any(home.glob(f"{PREFIX}*/run-*/old/*")) or any(home.glob(f"{PREFIX}*/run-*/replaced"))
 
 
 def clear(work: Path) -> None:

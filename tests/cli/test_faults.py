@@ -189,9 +189,10 @@ def test_kill_at_twenty_random_moments(job, tmp_path_factory):
         assert invoke(*job, "--weight", "0.5").status == 0 and snapshot(Path()) == old
         assert fork(*job, before=once_staged(partial(kill_at, moment))).status == -signal.SIGKILL
         state = snapshot(Path())
-        visible = {name: digest for name, digest in state.items() if not name.startswith(".qconvert-partial")}
-        is_between_renames = visible == {name: digest for name, digest in old.items() if not name.startswith(output)}
-        assert visible in (old, new) or (is_between_renames and set(old.values()) <= set(state.values()))
+        visible = {name: digest for name, digest in state.items() if ".qconvert-partial" not in name}
+        is_between_renames = f"{output}/model.safetensors" not in visible
+        is_between_renames &= {*old.values()} <= {*state.values()}
+        assert visible in (old, new) or is_between_renames
         left_files += state != visible
     assert left_files >= 10
     assert invoke(*job).status == 0 and snapshot(Path()) == new
@@ -206,7 +207,8 @@ def test_no_file_is_open_when_it_is_renamed(job):
 
         def checked(stage, earlier):
             paths = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
-            assert not [path for path in paths for held in (stage.new, *earlier) if Path(path).is_relative_to(held)]
+            moved = [stage.new, *(stage._home / name for name in earlier)]
+            assert not [path for path in paths for held in moved if Path(path).is_relative_to(held)]
             publish(stage, earlier)
 
         Stage.publish = checked

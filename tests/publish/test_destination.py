@@ -10,16 +10,29 @@ from types import SimpleNamespace
 import pytest
 
 from qconvert.errors import Refusal
-from qconvert.publish import Destination, lock, require_space, stage
+from qconvert.formats import gguf_writer, safetensors
+from qconvert.formats.hf_output import READ_BY_LOADERS
+from qconvert.publish import Contents, Destination, lock, require_space, stage
+from qconvert.publish.record import digest, with_record
 from tests.support.trees import snapshot
 
 posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX links, modes or locks")
 
-OURS = b'{"__metadata__":{"qconvert":"0.1.0"}}'
-OLD = {"config.json": b"old", "model-00001-of-00001.safetensors": OURS + b"old", "vocab.json": b"old"}
-NEW = {"config.json": b"new", "model.safetensors": OURS + b"new", "additional_chat_templates/a.jinja": b"new"}
-OLD_PARTS = {f"m-0000{n}-of-00003.gguf": b"GGUF old" for n in (1, 2, 3)} | {"mmproj-m.gguf": b"GGUF old"}
-NEW_PARTS = {f"m-0000{n}-of-00002.gguf": b"GGUF new" for n in (1, 2)} | {"mmproj-m.gguf": b"GGUF new"}
+
+def recorded(text, weights, side_files=()):
+    """An output's files. The weight files have real headers, and no tensors."""
+    files = dict.fromkeys(side_files, text.encode())
+    digests = {name: digest(content) for name, content in files.items()}
+    for name in weights:
+        writer = gguf_writer if name.endswith(".gguf") else safetensors
+        files[name] = with_record(writer.weight_file(name, [], {"text": text}), digests).header
+    return files
+
+
+OLD = recorded("old", ["model-00001-of-00001.safetensors"], ["config.json", "vocab.json", "1_Pooling/config.json"])
+NEW = recorded("new", ["model.safetensors"], ["config.json", "additional_chat_templates/a.jinja"])
+OLD_PARTS = recorded("old", [*(f"m-0000{n}-of-00003.gguf" for n in (1, 2, 3)), "mmproj-m.gguf"])
+NEW_PARTS = recorded("new", [*(f"m-0000{n}-of-00002.gguf" for n in (1, 2)), "mmproj-m.gguf"])
 
 
 def fill(folder, files):
@@ -34,7 +47,10 @@ def held(folder):
 
 
 def destination(output, files, inputs=(), force=True):
-    return Destination(output, list(files), output.suffix != ".gguf", list(inputs), force=force)
+    weights = [name for name in files if name.endswith((".gguf", ".safetensors"))]
+    side_files = {name: digest(content) for name, content in files.items() if name not in weights}
+    contents = Contents(weights, side_files, READ_BY_LOADERS if "config.json" in files else ())
+    return Destination(output, contents, output.suffix != ".gguf", list(inputs), force=force)
 
 
 def write(output, files, **options):
@@ -83,37 +99,71 @@ def test_a_failure_leaves_not_even_the_parent_folders(tmp_path, error):
 
 
 def test_an_earlier_output_needs_force_and_is_then_replaced_whole(tmp_path):
-    output = fill(tmp_path / "out", OLD | {".DS_Store": b""})
+    output = fill(tmp_path / "out", OLD)
     assert "--force" in refused("output-exists", tmp_path, output, force=False)
     write(output, NEW)
     assert held(tmp_path) == {f"out/{name}": content for name, content in NEW.items()}
+    assert not (output / "1_Pooling").exists()
 
 
+@pytest.mark.parametrize("force", [False, True])
 @pytest.mark.parametrize(
-    "files",
+    ("earlier", "name"),
     [
-        {"thesis.tex": b"!"},
-        {"config.json": b"{}"},
-        {"config.json": b"{}", "model.safetensors": b'{"__metadata__":{"format":"pt"}}'},
-        OLD | {"README.md": b"a model card"},
-        OLD | {"adapter_model.safetensors": b"the only copy"},
-        OLD | {"checkpoint-9/config.json": b"{}"},
-        OLD | {".git/HEAD": b"ref"},
+        ({}, "config.json"),
+        ({}, "model.safetensors"),
+        ({}, "model-00001-of-00002.safetensors"),
+        ({}, "pytorch_model.bin"),
+        ({}, "additional_chat_templates"),
+        (OLD, "config.json"),
+        (OLD, "vocab.json"),
+        (OLD, "model-00001-of-00001.safetensors"),
+        (OLD, "adapter_model.safetensors"),
+        (OLD, "chat_template.jinja"),
+        (OLD, "additional_chat_templates/a.jinja"),
     ],
 )
-def test_force_keeps_a_folder_with_anything_that_qconvert_did_not_write(tmp_path, files):
-    refused("output-not-replaceable", tmp_path, fill(tmp_path / "out", files))
+def test_a_strangers_file_in_the_way_or_loaded_with_ours_is_refused_by_name(tmp_path, earlier, name, force):
+    output = fill(tmp_path / "out", earlier | {name: b"the only copy"})
+    said = refused("output-not-replaceable", tmp_path, output, force=force)
+    assert f"`{output / name}`" in said and "--force" not in said
+
+
+@pytest.mark.parametrize("earlier", [{}, OLD])
+def test_the_rest_of_a_folder_stays(tmp_path, earlier):
+    names = ["README.md", ".git/HEAD", "._model.safetensors", "checkpoint-9/model.safetensors", "1_Pooling/notes"]
+    others = dict.fromkeys([*names, "additional_chat_templates/notes", "Modelfile"], b"mine") | OLD_PARTS
+    output = fill(tmp_path / "out", earlier | others)
+    write(output, NEW, force=bool(earlier))
+    assert held(output) == NEW | others
+
+
+def test_a_side_file_that_already_has_the_new_content_is_in_nobodys_way(tmp_path):
+    write(fill(tmp_path / "out", {"config.json": NEW["config.json"]}), NEW, force=False)
+    assert held(tmp_path / "out") == NEW
+
+
+@posix
+def test_a_record_reaches_nothing_outside_its_folder(tmp_path):
+    outside = fill(tmp_path / "mine", {"a": b"old"})
+    files = recorded("old", ["model.safetensors"], ["../mine/a", str(outside / "a"), "link/a"])
+    output = fill(tmp_path / "out", {"model.safetensors": files["model.safetensors"]})
+    (output / "link").symlink_to(outside)
+    write(output, NEW)
+    assert held(outside) == {"a": b"old"}
 
 
 def test_force_keeps_what_is_of_another_kind(tmp_path):
     fill(tmp_path, {"file": b"GGUF", "notes.gguf": b"text", "folder.gguf/a": b""})
     assert "is a file" in refused("output-not-replaceable", tmp_path, tmp_path / "file")
-    assert "is no GGUF" in refused("output-not-replaceable", tmp_path, tmp_path / "notes.gguf", {"notes.gguf": b""})
+    assert "notes.gguf` would be overwritten" in refused(
+        "output-not-replaceable", tmp_path, tmp_path / "notes.gguf", {"notes.gguf": b""}
+    )
     assert "is a folder" in refused("output-not-replaceable", tmp_path, tmp_path / "folder.gguf", {"folder.gguf": b""})
 
 
 def test_stale_parts_go_and_neighbours_stay(tmp_path):
-    neighbours = {"other.gguf": b"GGUF", "mm-00001-of-00003.gguf": b"GGUF"}
+    neighbours = recorded("old", ["other.gguf", "mm-00001-of-00003.gguf"]) | {"m-00001-of-00009.gguf": b"GGUF"}
     fill(tmp_path, OLD_PARTS | neighbours)
     refused("output-exists", tmp_path, tmp_path / "m.gguf", {"m.gguf": b"GGUF"}, force=False)
     write(tmp_path / "m.gguf", NEW_PARTS)
@@ -121,7 +171,7 @@ def test_stale_parts_go_and_neighbours_stay(tmp_path):
 
 
 def test_each_of_several_models_loses_its_stale_files(tmp_path):
-    fill(tmp_path, OLD_PARTS | {"n.gguf": b"GGUF old"})
+    fill(tmp_path, OLD_PARTS | recorded("old", ["n.gguf"]))
     files = NEW_PARTS | {"n-00001-of-00002.gguf": b"GGUF new", "first.gguf": b"GGUF new"}
     write(tmp_path / "first.gguf", files)
     assert held(tmp_path) == files
@@ -140,7 +190,7 @@ def test_an_output_that_links_to_an_input_or_is_linked_from_one_is_refused(tmp_p
     (tmp_path / "link").symlink_to(base)
     (tmp_path / "soft.gguf").symlink_to(source)
     os.link(source, tmp_path / "hard.gguf")
-    (fill(tmp_path / "holder", OLD) / "a.gguf").symlink_to(source)
+    (fill(tmp_path / "holder", OLD) / "holder").symlink_to(source)
     (base / "tokenizer.json").symlink_to(fill(tmp_path / "blobs", OLD) / "vocab.json")
     for name in ("link", "soft.gguf", "hard.gguf", "holder", "blobs"):
         refused("output-is-input", tmp_path, tmp_path / name, {name: b""}, inputs=[base, source])
@@ -165,18 +215,28 @@ def test_a_linked_folder_is_written_where_it_leads(tmp_path):
     assert (tmp_path / "out").is_symlink() and held(tmp_path / "big drive/out") == NEW
 
 
-@pytest.mark.parametrize("reason", ["empty", "mount point", "working directory"])
-def test_a_folder_that_must_stay_is_filled(tmp_path, monkeypatch, reason):
-    output = fill(tmp_path / "out", {} if reason == "empty" else OLD)
+@pytest.mark.parametrize("earlier", [{}, OLD])
+def test_a_folder_is_never_renamed_since_it_may_be_a_mount_point_or_the_working_directory(tmp_path, earlier):
+    output = fill(tmp_path / "out", earlier)
     (output / "lost+found").mkdir(parents=True)
-    if reason == "mount point":
-        monkeypatch.setattr(os.path, "ismount", lambda path: path == output.resolve())
-    if reason == "working directory":
-        monkeypatch.chdir(output)
     identity = output.stat().st_ino
-    write(output, NEW, force=reason != "empty")
+    write(output, NEW, force=bool(earlier))
     assert held(output) == NEW and output.stat().st_ino == identity
     assert {path.name for path in output.iterdir() if path.is_dir()} == {"lost+found", "additional_chat_templates"}
+
+
+@posix
+def test_modes_and_groups_stay(tmp_path):
+    output = fill(tmp_path / "out", OLD)
+    group = 4321 if os.getuid() == 0 else max(os.getgroups(), default=os.getgid())
+    for name, mode in {".": 0o2750, "config.json": 0o600, "model-00001-of-00001.safetensors": 0o440}.items():
+        os.chown(output / name, -1, group)
+        (output / name).chmod(mode)
+    write(output, NEW)
+    for name, mode in {".": 0o2750, "config.json": 0o600, "model.safetensors": 0o440}.items():
+        status = (output / name).stat()
+        assert (status.st_mode & 0o7777, status.st_gid) == (mode, group)
+    assert (output / "additional_chat_templates/a.jinja").stat().st_gid == group
 
 
 def test_what_appears_during_the_run_is_not_overwritten(tmp_path):
@@ -185,8 +245,16 @@ def test_what_appears_during_the_run_is_not_overwritten(tmp_path):
         destination(tmp_path / "out", NEW).staged(1) as staging,
     ):
         fill(staging, NEW)
+        fill(tmp_path / "out", {"config.json": b"mine"})
+    assert held(tmp_path) == {"out/config.json": b"mine"}
+
+
+def test_a_folder_that_appears_during_the_run_is_filled(tmp_path):
+    with destination(tmp_path / "out", NEW).staged(1) as staging:
+        fill(staging, NEW)
         fill(tmp_path / "out", {"notes.txt": b"mine"})
-    assert held(tmp_path) == {"out/notes.txt": b"mine"}
+        refused("output-busy", tmp_path, tmp_path / "out", OLD)
+    assert held(tmp_path / "out") == NEW | {"notes.txt": b"mine"}
 
 
 def test_space_is_checked_before_anything_is_written(tmp_path, monkeypatch):
@@ -211,10 +279,12 @@ def test_a_path_through_a_file_is_refused(tmp_path):
 @posix
 def test_every_file_is_synced_while_the_old_output_is_still_there(tmp_path, monkeypatch):
     output, synced = fill(tmp_path / "out", OLD), []
-    monkeypatch.setattr(os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, held(output) == OLD)))
+    monkeypatch.setattr(
+        os, "fsync", lambda file: synced.append((os.fstat(file).st_ino, OLD.items() <= held(output).items()))
+    )
     write(output, NEW)
-    assert {(path.stat().st_ino, True) for path in [output, *output.rglob("*")]} <= set(synced)
-    assert synced[-1] == (tmp_path.stat().st_ino, False)
+    assert {(path.stat().st_ino, True) for path in output.rglob("*")} <= set(synced)
+    assert synced[-1] == (output.stat().st_ino, False)
 
 
 def test_a_full_disk_that_shows_only_on_sync_keeps_the_old_output(tmp_path, monkeypatch):
@@ -226,7 +296,7 @@ def test_a_full_disk_that_shows_only_on_sync_keeps_the_old_output(tmp_path, monk
 def drive(request, monkeypatch):
     if request.param == "bare drive":
         monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
-        for name in ("fsync", "link", "symlink", "chmod"):
+        for name in ("fsync", "link", "symlink", "chmod", "chown"):
             monkeypatch.setattr(os, name, failing(errno.ENOTSUP))
 
 
@@ -287,7 +357,7 @@ def test_clearing_up_follows_no_link(tmp_path):
     assert snapshot(mine) == before and held(home / "out") == NEW
 
 
-CASES = {"folder": ("out", OLD, NEW, 3), "parts": ("m.gguf", OLD_PARTS, NEW_PARTS, 8)}
+CASES = {"folder": ("out", OLD, NEW, 8), "parts": ("m.gguf", OLD_PARTS, NEW_PARTS, 8)}
 MOVES = [(case, move) for case, (*_, moves) in CASES.items() for move in range(moves)]
 
 
@@ -320,10 +390,12 @@ def test_death_before_any_move_is_mended_to_one_whole_output(tmp_path, monkeypat
         finally:
             os._exit(0)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 9
+    visible = {name: content for name, content in held(folder).items() if not name.startswith(".qconvert")}
+    assert case == "parts" or visible in (old, new) or not list(folder.glob("*.safetensors"))
     with pytest.raises(KeyboardInterrupt), destination(output, new).staged(1):
         raise KeyboardInterrupt
-    assert held(folder) == (old if move <= len(old if case == "parts" else [output]) else new)
-    assert not list(tmp_path.glob(".qconvert*"))
+    assert held(folder) == (old if move <= len(old) else new)
+    assert not list(tmp_path.rglob(".qconvert*"))
 
 
 def test_a_signal_while_the_earlier_output_is_deleted_leaves_only_the_new_one(tmp_path, monkeypatch):
