@@ -5,17 +5,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from qconvert.bundle import go_template
+from qconvert.bundle import go_template, thinking
 from qconvert.bundle.conversation import Jinja
-from qconvert.bundle.derive import derive, marker, probe, thoughtful_probes
+from qconvert.bundle.derive import derive, marker, probe
 from qconvert.bundle.differences import Difference, differences
 from qconvert.bundle.layout import HOLE, Layout, decide, outcomes, shared_start, without, words
 from qconvert.bundle.modelfile import Command
-from qconvert.bundle.renderers import Renderer, renderers
+from qconvert.bundle.renderers import GEMMA4_PARSERS, Renderer, renderers
+from qconvert.bundle.thinking import Thinking
 from qconvert.errors import refusal
 from qconvert.tokenizer.files import read_text
+from qconvert.warning import warn
 
-_TAG = r"<[^<>\s\"{}]+>|\[[^][\s\"{}]+\]"
 _SHORTEST_STOP = 4  # characters; a shorter string is likely to turn up inside an answer
 _MOST_DIFFERENCES = 6
 _TEMPLATE_BYTES = 1 << 20
@@ -56,23 +57,40 @@ class OwnTemplate:
 
 
 @dataclass(frozen=True)
+class Settings:
+    """What the user has asked of the bundle."""
+
+    template: OwnTemplate | None = None
+    has_system: bool = False
+    think: bool | None = None  # None: as the template does by default
+    num_ctx: int | None = None
+
+
+@dataclass(frozen=True)
 class Chat:
     commands: list[Command]
     adds_bos: bool  # what the GGUF must say for the prompt to hold as many BOS as in training
     takes_system: bool = True
     stops: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    thinking_tags: tuple[str, ...] = ()
+    preamble: str = ""
+
+    def embed(self, templates: Mapping[str, str]) -> dict[str, str]:
+        """The Jinja templates as the GGUF must hold them, since Ollama from 0.30 may prefer those to a Go template."""
+        return {name: self.preamble + text for name, text in templates.items()}
 
 
-def choose(
-    templates: Mapping[str, str], own: OwnTemplate | None, vocabulary: Vocabulary, architecture: str, has_system: bool
-) -> Chat:
+def choose(templates: Mapping[str, str], settings: Settings, vocabulary: Vocabulary, architecture: str) -> Chat:
     """`templates` are the Jinja templates in force, by name."""
-    if own and not own.is_jinja:
-        return _from_go(own.text, vocabulary, architecture)
+    if settings.template and not settings.template.is_jinja:
+        if settings.think is not None:
+            message = "a Go template is used as it is, so `--think` and `--no-think` cannot apply"
+            raise refusal("ollama-think", message, "Ollama makes the model think if the template has `.Thinking`")
+        return _from_go(settings.template.text, vocabulary, architecture)
     if "default" in templates:
-        return _from_jinja(Jinja(templates, vocabulary.special_tokens), vocabulary, architecture)
-    return _for_completion(vocabulary, architecture, has_system)
+        return _from_jinja(Jinja(templates, vocabulary.special_tokens), vocabulary, architecture, settings.think)
+    return _for_completion(vocabulary, architecture, settings)
 
 
 def _forces_renderer(architecture: str) -> bool:
@@ -80,15 +98,18 @@ def _forces_renderer(architecture: str) -> bool:
     return architecture == "gemma4"
 
 
-def _for_completion(vocabulary: Vocabulary, architecture: str, has_system: bool) -> Chat:
+def _for_completion(vocabulary: Vocabulary, architecture: str, settings: Settings) -> Chat:
     note = "the model has no chat template, so the bundle continues the text that it is given"
     if _forces_renderer(architecture):
         note = (
             "the model has no chat template, but Ollama wraps every Gemma 4 prompt in chat turns: "
             f'for plain completion send `"raw": true`, and begin the prompt with `{vocabulary.bos}`'
         )
-        return Chat([Command("RENDERER", "gemma4-small"), Command("PARSER", "gemma4")], False, notes=[note])
-    template = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' * has_system + "{{ .Prompt }}"
+        parser = GEMMA4_PARSERS[bool(settings.think)]
+        return Chat([Command("RENDERER", "gemma4-small"), Command("PARSER", parser)], False, notes=[note])
+    if settings.think:
+        raise refusal("ollama-think", "the model has no chat template to think in", "give one with `--template`")
+    template = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' * settings.has_system + "{{ .Prompt }}"
     return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos, notes=[note])
 
 
@@ -100,10 +121,12 @@ def _from_go(template: str, vocabulary: Vocabulary, architecture: str) -> Chat:
     endings = re.findall(r"\.(?:Response|Content)[\s-]*\}\}\s*([^{]*)", template)
     stops = [token for token in vocabulary.markers if token.strip() and any(e.startswith(token) for e in endings)]
     takes_system = bool(re.search(r"\.(System|Messages)\b", template))
-    return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos and not writes_bos, takes_system, stops)
+    adds_bos = vocabulary.adds_bos and not writes_bos
+    tags = thinking.tags_of_go(template)
+    return Chat([Command("TEMPLATE", template)], adds_bos, takes_system, stops, thinking_tags=tags)
 
 
-def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str) -> Chat:
+def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str, think: bool | None) -> Chat:
     takes_text, takes_parts = (
         marker(0, "user") in (replace(jinja, in_parts=in_parts)(probe("u")) or "").upper() for in_parts in (False, True)
     )
@@ -113,48 +136,58 @@ def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str) -> Chat
     if jinja(probe("su")) is None:
         jinja = replace(jinja, system_in_user=True)
         notes.append("the chat template has no system role: a system prompt goes at the top of the first user message")
-    default, on, off = (jinja(probe("u", think=think)) for think in (None, True, False))
-    if renderer := _renderer(jinja, architecture):
-        chat = _with_renderer(jinja, renderer)
-    elif layout := derive(jinja, toggles_thinking=on != off):
-        chat = _with_layout(jinja, layout, vocabulary, toggles_thinking=on != off)
+    jinja = thinking.with_switch(jinja)
+    thoughts = thinking.decide(jinja, think)
+    if renderer := _renderer(jinja, architecture, thoughts.is_on):
+        chat = _with_renderer(jinja, renderer, thoughts.is_on)
     else:
-        hint = "give the prompt format as a Go template or as Jinja with `--template FILE`"
-        raise refusal("ollama-template", "the chat template does not put a user's message in the prompt", hint)
-    if default != on:
-        notes.append("Ollama thinks unless told not to, the chat template only when asked: run with `--think=false`")
-    return replace(chat, stops=_stops(jinja, vocabulary), notes=chat.notes + notes)
+        chat = _with_layout(jinja, vocabulary, thoughts)
+    if thoughts.is_guess:
+        notes.append("the chat template does not ask the model to think; if it does so anyway, bundle with `--think`")
+    elif thoughts.has_switch and think is None and not thoughts.is_on:
+        notes.append("the bundle does not think, as is the chat template's default; `--think` makes one that does")
+    return replace(chat, stops=_stops(jinja, vocabulary), notes=chat.notes + notes, thinking_tags=thoughts.tags)
 
 
-def _renderer(jinja: Jinja, architecture: str) -> Renderer | None:
+def _think_modes(thinks: bool) -> tuple[bool, ...]:
+    """What a request can ask of the bundle."""
+    return (True, False) if thinks else (False,)
+
+
+def _renderer(jinja: Jinja, architecture: str, thinks: bool) -> Renderer | None:
     """The built-in renderer that behaves like the template, or the nearest of those that Ollama will force."""
 
     def found(renderer: Renderer) -> Iterator[Difference]:
-        return differences(jinja, renderer.prompt, (True, False))
+        return differences(jinja, renderer.prompt, _think_modes(thinks))
 
+    usable = [renderer for renderer in renderers(jinja) if thinks in renderer.parsers]
     if _forces_renderer(architecture):
-        gemmas = [renderer for renderer in renderers(jinja) if renderer.parser == "gemma4"]
+        gemmas = [renderer for renderer in usable if renderer.parsers == GEMMA4_PARSERS]
         return min(gemmas, key=lambda renderer: sum(len(d.ollama) + len(d.template) for d in found(renderer)))
-    return next((r for r in renderers(jinja) if not any(d.situation.is_common for d in found(r))), None)
+    return next((r for r in usable if not any(d.situation.is_common for d in found(r))), None)
 
 
-def _with_renderer(jinja: Jinja, renderer: Renderer) -> Chat:
+def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> Chat:
     has_tools = _declares_tools(jinja)  # if not, the renderer's tools are an extra and not a difference
-    found = [
-        d for d in differences(jinja, renderer.prompt, (True, False)) if has_tools or not d.situation.conversation.tools
-    ]
+    every = differences(jinja, renderer.prompt, _think_modes(thinks))
+    found = [difference for difference in every if has_tools or not difference.situation.conversation.tools]
     notes = _listed(found) + [renderer.limit] * has_tools
     if any(difference.situation.is_common for difference in found):
-        notes.insert(
-            0,
+        warn(
             f"Ollama forces its `{renderer.name}` renderer on this model, which does not follow the model's own chat "
-            'template: for the trained prompt, send it with `"raw": true` or use llama.cpp',
+            'template: for the trained prompt, send it with `"raw": true` or use llama.cpp'
         )
     # The Gemma 4 renderer writes the BOS itself, and Qwen3.5 has none.
-    return Chat([Command("RENDERER", renderer.name), Command("PARSER", renderer.parser)], False, notes=notes)
+    return Chat([Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])], False, notes=notes)
 
 
-def _with_layout(jinja: Jinja, layout: Layout, vocabulary: Vocabulary, toggles_thinking: bool) -> Chat:
+def _with_layout(jinja: Jinja, vocabulary: Vocabulary, thoughts: Thinking) -> Chat:
+    preamble = thinking.switch_off(jinja) if thoughts.has_switch and not thoughts.is_on else ""
+    jinja = replace(jinja, templates={name: preamble + text for name, text in jinja.templates.items()})
+    toggles_thinking = thoughts.has_switch and thoughts.is_on
+    if not (layout := derive(jinja, toggles_thinking)):
+        hint = "give the prompt format as a Go template or as Jinja with `--template FILE`"
+        raise refusal("ollama-template", "the chat template does not put a user's message in the prompt", hint)
     notes = _listed(list(differences(jinja, layout, (True, False) if toggles_thinking else (None,))))
     if jinja(probe("uu")) is not None:
         notes.append("Ollama joins neighbouring messages of one role with a blank line")
@@ -172,8 +205,8 @@ def _with_layout(jinja: Jinja, layout: Layout, vocabulary: Vocabulary, toggles_t
     adds_bos = bool(vocabulary.bos) and vocabulary.adds_bos
     adds_bos = adds_bos and all(text.startswith(vocabulary.bos) for text in outcomes(layout.opening))
     written = replace(layout, opening=without(layout.opening, vocabulary.bos, "")) if adds_bos else layout
-    template = go_template.write(written, _thinking_tags(jinja, layout, toggles_thinking), _call_tag(layout))
-    return Chat([Command("TEMPLATE", template)], adds_bos, layout.fills("system"), notes=notes)
+    template = go_template.write(written, thoughts.tags if thoughts.is_on else None, _call_tag(layout))
+    return Chat([Command("TEMPLATE", template)], adds_bos, layout.fills("system"), notes=notes, preamble=preamble)
 
 
 def _declares_tools(jinja: Jinja) -> bool:
@@ -185,22 +218,6 @@ def _listed(found: list[Difference]) -> list[str]:
     if rest := found[_MOST_DIFFERENCES:]:
         notes.append("the prompt also differs with " + ", with ".join(each.situation.name for each in rest))
     return notes
-
-
-def _thinking_tags(jinja: Jinja, layout: Layout, toggles_thinking: bool) -> tuple[str, str] | None:
-    """What the model wraps its thinking in, if it thinks."""
-    for conversation in thoughtful_probes():
-        if tags := re.search(rf"({_TAG})\s*{marker(1, 'thinking')}\s*({_TAG})", layout(conversation) or ""):
-            return tags[1], tags[2]
-    history = probe("uru")
-    inline = replace(history.messages[1], text="<think>pondering</think>answer")
-    shown = jinja(replace(history, messages=(history.messages[0], inline, history.messages[2]))) or ""
-    drops_thinking = "answer" in shown and "pondering" not in shown
-    prompt = jinja(probe("u", think=True)) or ""
-    if "[THINK]" in prompt:  # Mistral's reasoning models are told of their tags in the default system prompt
-        return "[THINK]", "[/THINK]"
-    thinks = toggles_thinking or drops_thinking or prompt.rstrip().endswith("<think>")
-    return ("<think>", "</think>") if thinks else None
 
 
 def _call_tag(layout: Layout) -> str:

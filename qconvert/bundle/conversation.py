@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from qconvert.errors import Refusal, refusal
 
 Json: TypeAlias = dict[str, Any]
+SWITCHES = ("enable_thinking", "thinking")  # the variables by which templates turn thinking on and off
 _PROBING_SECONDS = 4  # of processor time; the slowest real templates need a twentieth of that
 
 
@@ -120,6 +121,7 @@ class Jinja:
     special_tokens: Mapping[str, str]
     in_parts: bool = False  # some processors' templates take a message's content only as a list
     system_in_user: bool = False  # stand in for a template that has no system role
+    switch: str = SWITCHES[0]
     date_formats: set[str] = field(default_factory=set)  # that the template has asked for so far
     # One rendering is bounded by the sandbox; this bounds the few hundred that probing takes.
     deadline: float = field(default_factory=lambda: time.thread_time() + _PROBING_SECONDS)
@@ -153,6 +155,6 @@ class Jinja:
             "add_generation_prompt": not conversation.is_prefill,
             "strftime_now": strftime_now,
         }
-        toggle = {} if conversation.think is None else {"enable_thinking": conversation.think}
+        toggle = {} if conversation.think is None else {self.switch: conversation.think}
         template = self.templates["tool_use" if conversation.tools and "tool_use" in self.templates else "default"]
         return render(template, [message.for_jinja(self.in_parts) for message in messages], **variables, **toggle)

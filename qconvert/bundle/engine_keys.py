@@ -12,6 +12,13 @@ _MISTRAL3 = {
 }
 _GEMMA3_LOCAL_BASE = 10000.0  # what the engine assumes
 _WITHOUT_YARN_FACTOR = ("gemma3", "qwen3", "qwen3moe", "qwen35", "qwen35moe")
+_WITHOUT_WINDOW = ("llama", "mistral3", "phi3", "qwen2", "qwen3", "qwen3moe")  # also in llama.cpp's src/models
+# What Ollama 0.24 runs without llama.cpp, unless there is a projector (`OllamaEngineRequired` in fs/ggml/ggml.go).
+OWN_ENGINE = (
+    "bert", "deepseek2", "deepseekocr", "gemma3", "gemma3n", "gemma4", "glm4moelite", "glmocr", "gpt-oss", "gptoss",
+    "laguna", "lfm2", "lfm2moe", "llama4", "mistral3", "mllama", "nemotron_h", "nemotron_h_moe", "nemotron_h_omni",
+    "nomic-bert", "olmo3", "qwen25vl", "qwen3", "qwen35", "qwen35moe", "qwen3moe", "qwen3next", "qwen3vl", "qwen3vlmoe",
+)  # fmt: skip
 
 
 def own_spellings(metadata: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,20 +38,31 @@ def own_spellings(metadata: Mapping[str, Any]) -> dict[str, Any]:
     return {f"{architecture}.{key}": value for key, value in keys.items() if value is not None and stated(key) is None}
 
 
-def engine_notes(metadata: Mapping[str, Any]) -> list[str]:
+def engine_warnings(metadata: Mapping[str, Any]) -> list[str]:
     architecture = metadata["general.architecture"]
-    if architecture in _WITHOUT_YARN_FACTOR and metadata.get(f"{architecture}.rope.scaling.type") == "yarn":
+    scaling = metadata.get(f"{architecture}.rope.scaling.type")
+    if architecture in OWN_ENGINE and scaling == "longrope":
+        return ["Ollama 0.24 ignores LongRoPE for this family; llama.cpp and Ollama 0.30 apply it"]
+    if architecture in _WITHOUT_YARN_FACTOR and scaling == "yarn":
         return ["Ollama 0.24 leaves out YaRN's attention factor for this family; llama.cpp and Ollama 0.30 apply it"]
     return []
 
 
-def short_context(metadata: Mapping[str, Any]) -> int | None:
-    """For a LongRoPE model, the longest context in which a short chat runs as trained.
+def ignored_window(metadata: Mapping[str, Any]) -> int | None:
+    """A sliding window that neither llama.cpp nor Ollama applies. Up to its length that makes no difference."""
+    if (architecture := metadata["general.architecture"]) not in _WITHOUT_WINDOW:
+        return None
+    return length_inside_context(architecture, metadata, "attention.sliding_window")
 
-    transformers picks the factors by the length of the text. Ollama picks them by `num_ctx`, whose default grows
-    with the GPU.
-    """
-    original, longest = (
-        metadata.get(f"phi3.{key}") for key in ("rope.scaling.original_context_length", "context_length")
+
+def window_warning(window: int, option: str) -> str:
+    return (
+        f"llama.cpp and Ollama do not apply this model's sliding window: they match the trained model for the first "
+        f"{window:,} tokens of a text, and attend further back after that; `{option}` keeps texts that short"
     )
-    return original if isinstance(original, int) and isinstance(longest, int) and 0 < original < longest else None
+
+
+def length_inside_context(architecture: str, metadata: Mapping[str, Any], key: str) -> int | None:
+    """The length under `key`, if it is shorter than the context."""
+    length, longest = (metadata.get(f"{architecture}.{name}") for name in (key, "context_length"))
+    return length if isinstance(length, int) and isinstance(longest, int) and 0 < length < longest else None

@@ -8,7 +8,9 @@ from typing import Any
 from qconvert import mix
 from qconvert.bundle.chat import Chat, Vocabulary
 from qconvert.bundle.engine_keys import own_spellings
-from qconvert.bundle.token_types import whole_markers, whole_runs
+from qconvert.bundle.longrope import with_one_table
+from qconvert.bundle.stops import listed_stops
+from qconvert.bundle.token_types import visible_tags, whole_markers, whole_runs
 from qconvert.errors import refusal
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.gguf_writer import weight_file
@@ -17,6 +19,7 @@ from qconvert.tokenizer.sentencepiece_file import CONTROL, USER_DEFINED
 
 ADD_BOS, ADD_EOS = "tokenizer.ggml.add_bos_token", "tokenizer.ggml.add_eos_token"
 TEMPLATE = "tokenizer.chat_template"
+_TEMPLATE_KEYS = {"default": TEMPLATE, "tool_use": f"{TEMPLATE}.tool_use"}
 _SAMPLING = {
     "temp": "temperature",
     "top_k": "top_k",
@@ -59,8 +62,7 @@ class ExistingModel:
 
     @property
     def templates(self) -> dict[str, str]:
-        keys = {"default": TEMPLATE, "tool_use": f"{TEMPLATE}.tool_use"}
-        return {name: text for name, key in keys.items() if (text := self._value(key, str, ""))}
+        return {name: text for name, key in _TEMPLATE_KEYS.items() if (text := self._value(key, str, ""))}
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -86,7 +88,9 @@ class ExistingModel:
         keys = {name: f"general.sampling.{key}" for key, name in _SAMPLING.items()}
         return {name: self.gguf.metadata[key] for name, key in keys.items() if key in self.gguf.metadata}
 
-    def copy(self, name: str, chat: Chat | None, templates: dict[str, str]) -> tuple[WeightFile, list[str]]:
+    def copy(
+        self, name: str, chat: Chat | None, templates: dict[str, str], num_ctx: int | None
+    ) -> tuple[WeightFile, list[str]]:
         """The same weights in one file that Ollama runs right, and what was repaired."""
         metadata: dict[str, Any] = dict(self.gguf.metadata.encoded)
         notes = []
@@ -95,19 +99,37 @@ class ExistingModel:
             if self.gguf.metadata.get(key, absent) is not wanted:
                 metadata[key] = wanted
                 notes.append(f"`{key}` is set to {str(wanted).lower()} in the copy, so that prompts are as in training")
-        if runs := whole_runs(self.gguf.metadata):
-            metadata |= runs
-            notes.append("runs of white space are ordinary tokens in the copy, or Ollama 0.24 would cut them up")
-        if markers := whole_markers(ChainMap(runs, self.gguf.metadata), templates.values()):  # type: ignore[arg-type]
-            metadata |= markers
-            notes.append("the chat template's markers were ordinary tokens, and are matched whole in the copy")
-        if spellings := own_spellings(self.gguf.metadata):
-            metadata |= spellings
-            notes.append("the copy also has its position settings under the keys that Ollama 0.24 reads")
+        repaired = ChainMap[str, Any]({}, self.gguf.metadata)  # type: ignore[arg-type]
+
+        def repair(keys: dict[str, Any], note: str) -> None:
+            if keys:
+                repaired.update(keys)
+                notes.append(note)
+
+        repair(
+            whole_runs(repaired),
+            "runs of white space are ordinary tokens in the copy, or Ollama 0.24 would cut them up",
+        )
+        repair(
+            whole_markers(repaired, templates.values()),
+            "the chat template's markers were ordinary tokens, and are matched whole in the copy",
+        )
+        repair(own_spellings(repaired), "the copy also has its position settings under the keys that Ollama 0.24 reads")
+        if chat:
+            repair(
+                visible_tags(repaired, chat.thinking_tags),
+                "the thinking tags are not control tokens in the copy, or Ollama from 0.30 would not see them",
+            )
+            repair(
+                listed_stops(repaired), "the copy lists the tokens at which llama.cpp stops, so that Ollama does too"
+            )
+            templates = chat.embed(templates)
+        metadata |= repaired.maps[0]
         if templates != self.templates:
             metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE)}
-            metadata |= {TEMPLATE: templates["default"]} if templates else {}
-        tensors = self.gguf.tensors
+            metadata |= {_TEMPLATE_KEYS[name]: text for name, text in templates.items()}
+        rope_keys, tensors = with_one_table(self.architecture, self.gguf.metadata, self.gguf.tensors, num_ctx)
+        metadata |= rope_keys
         count_key, mtp_key = (f"{self.architecture}.{key}" for key in ("block_count", "nextn_predict_layers"))
         if self.architecture.startswith("qwen35") and (mtp := self._value(mtp_key, int, 0)):
             count = self._value(count_key, int, 0)

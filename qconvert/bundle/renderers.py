@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -12,13 +12,14 @@ from qconvert.bundle.layout import BLANKS
 
 # Of the declarations of the probe tools with the instructions around them, which are Qwen's text and not ours to copy.
 _QWEN35_TOOLS_SHA256 = "7db896b56b76798925888db634dcaecad9d1edf37730b77c99d78b3ac18a886c"
+GEMMA4_PARSERS = {True: "gemma4", False: "gemma4-no-thinking"}
 _QUOTE = '<|"|>'
 
 
 @dataclass(frozen=True)
 class Renderer:
     name: str
-    parser: str
+    parsers: Mapping[bool, str]  # by whether the bundle thinks
     prompt: Callable[[Conversation], str | None]
     limit: str  # what it does differently with tools that the probes do not show
 
@@ -30,9 +31,10 @@ def renderers(jinja: Jinja) -> list[Renderer]:
     )
     gemma_limit = "the Gemma 4 renderer takes a tool's result as one string, and drops a parameter's `nullable`"
     return [
-        Renderer("qwen3.5", "qwen3.5", partial(_qwen35, jinja), qwen_limit),
-        Renderer("gemma4-large", "gemma4", partial(_gemma4, "<|channel>thought\n<channel|>"), gemma_limit),
-        Renderer("gemma4-small", "gemma4", partial(_gemma4, ""), gemma_limit),
+        # This one thinks unless a request says otherwise, whatever the parser.
+        Renderer("qwen3.5", {True: "qwen3.5"}, partial(_qwen35, jinja), qwen_limit),
+        Renderer("gemma4-large", GEMMA4_PARSERS, partial(_gemma4, "<|channel>thought\n<channel|>"), gemma_limit),
+        Renderer("gemma4-small", GEMMA4_PARSERS, partial(_gemma4, ""), gemma_limit),
     ]
 
 

@@ -1,15 +1,16 @@
-"""Gemma's token types, as Ollama needs them to split a prompt as training did."""
+"""Token types, as Ollama needs them to split a prompt as training did and to find the thoughts in a reply."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import numpy as np
 
-from qconvert.tokenizer.sentencepiece_file import NORMAL, USER_DEFINED
+from qconvert.tokenizer.sentencepiece_file import CONTROL, NORMAL, USER_DEFINED
 from qconvert.tokenizer.splitting import SPACE
 
 TOKENS, TYPES, SCORES = (f"tokenizer.ggml.{key}" for key in ("tokens", "token_type", "scores"))
+USUAL_THINKING_TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 _RUN = re.compile(rf"\n+|\t+| +|{SPACE}+")
 _MARKER = re.compile(r"<[^<>\s]{3,60}>")
 
@@ -55,3 +56,23 @@ def whole_markers(metadata: Mapping[str, Any], templates: Iterable[str]) -> dict
     ordinary = [index for index, token in enumerate(metadata[TOKENS]) if token in markers and types[index] == NORMAL]
     types[ordinary] = USER_DEFINED
     return {TYPES: types} if ordinary else {}
+
+
+def control_ids(metadata: Mapping[str, Any]) -> list[int]:
+    types = np.asarray(metadata.get(TYPES, ())).ravel()[: len(metadata[TOKENS])]
+    return list(map(int, np.flatnonzero(types == CONTROL)))
+
+
+def visible_tags(metadata: Mapping[str, Any], own_tags: Collection[str] = ()) -> dict[str, Any]:
+    """The key to replace so that the usual thinking tags, and the template's own, show in generated text.
+
+    From 0.30 Ollama reads its text from llama-server, which leaves out control tokens, and it asks for no exception
+    for a Go template's tags (`PreservedTokens` in server/routes.go). User-defined tokens are matched alike, and shown.
+    """
+    tags = {tag for pair in (*USUAL_THINKING_TAGS, own_tags) for tag in pair}
+    tokens = metadata[TOKENS]
+    if not (hidden := [index for index in control_ids(metadata) if tokens[index] in tags]):
+        return {}
+    types = np.array(metadata[TYPES]).astype(np.int32)
+    types[hidden] = USER_DEFINED
+    return {TYPES: types}

@@ -7,8 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from qconvert import limits
-from qconvert.bundle import modelfile, pooling
-from qconvert.errors import Problem, Refusal
+from qconvert.bundle import modelfile, pooling, stops
+from qconvert.bundle.engine_keys import OWN_ENGINE
+from qconvert.bundle.token_types import TOKENS
+from qconvert.checks import modelfile_adapter
+from qconvert.errors import Problem, Refusal, fold_names
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.json_file import open_input
 
@@ -24,6 +27,7 @@ _BUNDLE_AGAIN = "`qconvert ollama` writes a Modelfile that follows the model's o
 class Bundle:
     commands: list[modelfile.Command] = field(default_factory=list)
     sources: list[Path] = field(default_factory=list)  # the files and folders that FROM names, the model first
+    adapters: dict[str, Path] = field(default_factory=dict)  # by the value of their ADAPTER line
     named_models: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
 
@@ -52,7 +56,10 @@ def read_bundle(path: Path) -> Bundle:
     for keyword in ("FROM", "ADAPTER"):
         for value in dict.fromkeys(bundle.values(keyword)):
             if os.path.exists(source := path.parent / os.path.expanduser(value)):
-                bundle.sources += [source] if keyword == "FROM" else []
+                if keyword == "FROM":
+                    bundle.sources.append(source)
+                else:
+                    bundle.adapters[value] = source
             elif keyword == "FROM" and not _PATH.search(value):
                 bundle.named_models.append(value)
             else:
@@ -61,6 +68,27 @@ def read_bundle(path: Path) -> Bundle:
                 symptom = "invalid model name" if keyword == "FROM" else "no such file or directory"
                 bundle.problems.append(Problem("from-unresolved", message, hint, symptom=symptom))
     return bundle
+
+
+def check_adapter(bundle: Bundle, model: Gguf | None) -> Iterator[Problem]:
+    architecture = model.metadata.get("general.architecture") if model else None
+    return modelfile_adapter.check(bundle.adapters, architecture, has_projector=len(bundle.sources) > 1)
+
+
+def check_stops(bundle: Bundle, model: Gguf) -> Iterator[Problem]:
+    """llama.cpp knows end tokens by their text, so its converter lists none. Ollama's own engine needs the list."""
+    metadata, architecture = model.metadata, model.metadata.get("general.architecture")
+    if architecture not in OWN_ENGINE or len(bundle.sources) > 1 or pooling.is_pooled(architecture, metadata):
+        return
+    harmless = stops.AFTER_INFILL.union(bundle.values("PARAMETER", "stop"))
+    if texts := [text for index in stops.unheard(metadata) if (text := metadata[TOKENS][index]) not in harmless]:
+        yield Problem(
+            "end-token-not-stop",
+            f"llama.cpp stops at {fold_names(texts)}, and Ollama 0.24 does not",
+            "bundle the GGUF with `qconvert ollama`, or add a `PARAMETER stop` line for each",
+            "warning" if stops.STOP_IDS in metadata else "error",  # a list of its own is likely the model's true one
+            symptom="the model prints the token as text, and goes on",
+        )
 
 
 def check_template(bundle: Bundle, model: Gguf | None) -> Iterator[Problem]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from qconvert import families
+from qconvert.bundle.repairs import repaired
 from qconvert.checks import chat, gguf_file
 from qconvert.checks.reports import SettingDifference
 from qconvert.checks.subject import Subject
@@ -68,7 +69,9 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
     assert owner is not None
     tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
     if subject.model and as_gguf:
-        return gguf_metadata(tokenizer, families.convert(subject.model).tensors["token_embd.weight"].rows)
+        converted = families.convert(subject.model)
+        keys = gguf_metadata(tokenizer, converted.tensors["token_embd.weight"].rows)
+        return repaired({"general.architecture": converted.architecture, **keys, **converted.metadata})
     facts: dict[str, Any] = {**tokenizer.special_tokens, "adds BOS": tokenizer.add_bos, "adds EOS": tokenizer.add_eos}
     facts |= {f"template {name}": text for name, text in tokenizer.chat_templates.items()}
     facts |= {"stop tokens": sorted(chat.of_folder(tokenizer).stops)}

@@ -49,7 +49,7 @@ def qconvert() -> None:
 @options.dtype
 @options.max_shard_size
 @options.text_only
-@options.no_keep_update("Leave out the side file with which a later `gguf` keeps the update whole.")
+@options.no_keep_update("Round to nearest, even where that loses the update, and leave out the side file.")
 @options.writing
 def merge(**values: Any) -> None:
     """Merge adapters into their base, and write a Hugging Face folder of 16- or 32-bit safetensors.
@@ -122,6 +122,7 @@ def gguf(**values: Any) -> None:
 @click.option(
     "--template", type=options.PATH, metavar="FILE", help="A Go or Jinja template to use instead of the model's own."
 )
+@click.option("--think/--no-think", default=None, help="Whether the model thinks. Default: as its chat template does.")
 @options.quantizing
 @options.flag("--mmproj", "Include the vision projector, even if only a newer Ollama loads it.")
 @options.text_only

@@ -11,12 +11,15 @@ import numpy as np
 
 from qconvert import families, mix
 from qconvert.adapters import record
-from qconvert.bundle import pooling
+from qconvert.bundle import longrope, pooling
+from qconvert.bundle.engine_keys import ignored_window, window_warning
+from qconvert.bundle.repairs import repaired
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.gguf_outputs import name_outputs
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
+from qconvert.commands.pooled_serving import for_serving
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats import gguf_adapter
 from qconvert.formats.gguf_writer import weight_file, weight_files
@@ -26,6 +29,7 @@ from qconvert.keep.sidefile import recall_update
 from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer, read_tokenizer
+from qconvert.warning import warn
 
 PROJECTOR = "mmproj"  # its file's variant
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -66,8 +70,9 @@ def gguf(
     base: Source | None = None,
     adapters: Source | Sequence[Source] | None = None,
     weights: float | Sequence[float] | None = None,
-    simulate_nf4: bool = False,
-    double_quant: bool = False,
+    simulate_nf4: bool | None = None,
+    simulate_fp4: bool = False,
+    double_quant: bool | None = None,
     skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     outtype: str | Sequence[str] | None = None,
@@ -114,6 +119,8 @@ def gguf(
             projector_name=outputs.projector,
             max_size=max_size,
         )
+    if window := ignored_window(planned.metadata):
+        warn(window_warning(window, f"-c {window}"))
     files = planned.files + ([planned.projector] if planned.projector else [])
     firsts = {file.variant: file.name for file in reversed(files)}  # llama.cpp finds a model's other parts itself
 
@@ -140,10 +147,20 @@ def gguf(
         run = pooling.server_command(planned.architecture, planned.metadata, str(first))
     if planned.projector:
         run += ["--mmproj", str(outputs.folder / outputs.projector)]
+    notes = report.notes + planned.notes
+    tensors = {entry.name: entry for file in planned.files for entry in file.entries}
+    if short := longrope.short_context(planned.architecture, planned.metadata, tensors):
+        run += ["-c", str(short)]
+        notes.append(
+            f"with a context of more than {short:,} tokens, llama.cpp and Ollama use the long-range positions even "
+            "for short texts, unlike training: set `-c` or `num_ctx` higher only for longer texts"
+        )
+        if planned.architecture in longrope.ONE_TABLE:
+            notes.append("Ollama 0.24 loads this model only from a bundle, which `qconvert ollama` makes of this file")
     return replace(
         report,
         output=str(outputs.folder if len(outtypes) > 1 else first),
-        notes=report.notes + planned.notes,
+        notes=notes,
         next_steps=[] if report.dry_run else [shlex.join(run)],
     )
 
@@ -160,6 +177,7 @@ def plan_gguf(
     *,
     tokenizer: Tokenizer | None = None,
     chat: bool = False,
+    adapt: Callable[[families.GgufModel], families.GgufModel] | None = None,
     amend: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
     keep_update: bool = True,
     projector_name: str = "mmproj.gguf",
@@ -167,7 +185,7 @@ def plan_gguf(
 ) -> GgufPlan:
     """A model for each outtype in `names`, under the file name given there.
 
-    `amend` gets the metadata and returns the keys to override.
+    `adapt` may change the mapped model. `amend` gets the finished metadata and returns the keys to override.
     `chat` sets the tokenizer's flags for chats where those differ from plain text's. With `keep_update`, a folder
     from `qconvert merge` gets its update back from its side file.
     """
@@ -180,7 +198,8 @@ def plan_gguf(
     recalled = recall_update(checkpoint)  # which also tells whether a merged folder's towers were trained
     model = families.convert(recalled if keep_update else checkpoint)
     projector, tower_notes = _plan_projector(recalled, projector_name, list(names), options)
-    tokenizer = tokenizer or load_tokenizer(checkpoint)
+    model, tokenizer = for_serving(checkpoint, model, tokenizer or load_tokenizer(checkpoint))
+    model = adapt(model) if adapt else model
     rows = model.tensors["token_embd.weight"].rows
     notes = [
         *recalled.notes[len(checkpoint.notes) :],
@@ -196,6 +215,7 @@ def plan_gguf(
         **gguf_metadata(tokenizer, rows, options.pre_tokenizer, chat=chat),
     }
     shared.update(model.metadata)  # the model's keys win over the tokenizer's: an embedding model adds an end token
+    shared = repaired(shared)
     if amend:
         shared.update(amend(shared))
     imatrix = None if (path := options.imatrix) is None else read_imatrix(Path(path))

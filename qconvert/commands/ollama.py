@@ -5,24 +5,27 @@ import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from qconvert import families, mix
 from qconvert.bundle import chat as chats
-from qconvert.bundle import modelfile, names, pooling
+from qconvert.bundle import longrope, modelfile, names, pooling
 from qconvert.bundle import parameters as parameter_lines
-from qconvert.bundle.chat import Chat, OwnTemplate, Vocabulary
-from qconvert.bundle.engine_keys import engine_notes, own_spellings, short_context
+from qconvert.bundle.chat import Chat, OwnTemplate, Settings, Vocabulary
+from qconvert.bundle.engine_keys import engine_warnings, ignored_window, window_warning
 from qconvert.bundle.existing import ADD_BOS, ExistingModel
 from qconvert.bundle.modelfile import Command
 from qconvert.bundle.parameters import Parameters
-from qconvert.bundle.token_types import whole_runs
+from qconvert.bundle.stops import listed_stops
+from qconvert.bundle.token_types import visible_tags
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.gguf import GgufOptions, plan_gguf, precheck
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
+from qconvert.commands.pooled_serving import for_ollama
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
 from qconvert.plan import Plan, WeightFile
@@ -49,6 +52,7 @@ class _Model:
     stops: list[str]
     generation: dict[str, Any]
     notes: list[str]
+    short_context: int | None  # of a LongRoPE model
     inputs: list[Path] = field(default_factory=list)
 
 
@@ -59,14 +63,16 @@ def ollama(
     base: Source | None = None,
     adapters: Source | Sequence[Source] | None = None,
     weights: float | Sequence[float] | None = None,
-    simulate_nf4: bool = False,
-    double_quant: bool = False,
+    simulate_nf4: bool | None = None,
+    simulate_fp4: bool = False,
+    double_quant: bool | None = None,
     skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     outtype: str | None = None,
     system: str | None = None,
     parameters: Parameters | None = None,
     template: Source | None = None,
+    think: bool | None = None,
     create: str | None = None,
     keep_update: bool = True,
     imatrix: Source | None = None,
@@ -84,14 +90,17 @@ def ollama(
 ) -> Conversion:
     """Merge any adapters and write an Ollama bundle of `outtype` (default `q8_0`). A GGUF is bundled as it is.
 
-    `template` is a file with a Go or Jinja template to use for the model's own. `create` registers the bundle under
-    that name with the Ollama at OLLAMA_HOST.
+    `template` is a file with a Go or Jinja template to use for the model's own. `think` says whether the model
+    thinks; by default it does if its template does. `create` registers the bundle under that name with
+    the Ollama at OLLAMA_HOST.
     """
     arguments = locals()
     inputs = gather(Inputs, arguments)
     options = gather(GgufOptions, arguments)
     own_parameters = parameter_lines.parse(parameters)
     own_template = None if template is None else OwnTemplate.read(Path(template))
+    num_ctx = parameter_lines.for_api(own_parameters).get("num_ctx")
+    settings = Settings(own_template, bool(system), think, num_ctx)
     system_lines = [Command("SYSTEM", system)] if system else []
     modelfile.write(system_lines + own_parameters)  # text that cannot be carried is refused before any download
     server, release = None, (0, 0)
@@ -107,39 +116,43 @@ def ollama(
     source = model if model is not None else base
     if source is not None and is_gguf(Path(source)):
         _refuse_changing(Path(source), inputs if model is not None else replace(inputs, base=None), options)
-        planned = _existing(Path(source), outtype, own_template, bool(system))
+        planned = _existing(Path(source), outtype, settings)
     else:
-        planned = _converted(
-            model, inputs, mix.parse_outtype(outtype or "q8_0"), own_template, bool(system), keep_update, options
-        )
+        planned = _converted(model, inputs, mix.parse_outtype(outtype or "q8_0"), settings, keep_update, options)
     chat = planned.chat
-    if chat is None and (system or own_template):
+    if chat is None and (system or own_template or think):
         message = "the model gives embeddings or scores, so it takes no system prompt and no chat template"
-        raise refusal("usage", message, "leave out `--system` and `--template`")
+        raise refusal("usage", message, "leave out `--system`, `--template` and `--think`")
     if system and chat and not chat.takes_system:
         hint = "leave out `--system`, or give a template that has one with `--template`"
         raise refusal("ollama-system", "the template has no place for a system prompt, and would drop it", hint)
 
     sources, notes = [file.name for file in planned.files], planned.notes + (chat.notes if chat else [])
-    notes += engine_notes(planned.metadata)
+    for warning in engine_warnings(planned.metadata):
+        warn(warning)
+    if window := ignored_window(planned.metadata):
+        warn(window_warning(window, f"--parameter num_ctx={window}"))
     architecture = planned.metadata["general.architecture"]
     can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
         notes.append(_projector_note(mmproj))
         sources = sources if mmproj else [_MODEL]
     commands = [Command("FROM", f"./{name}") for name in sources]
-    context = [Command("PARAMETER", str(short), "num_ctx")] if (short := short_context(planned.metadata)) else []
+    short = planned.short_context
+    context = [Command("PARAMETER", str(short), "num_ctx")] if short else []
     if chat:
         commands += chat.commands + system_lines
         commands += parameter_lines.settle(planned.generation, chat.stops + planned.stops, context + own_parameters)
     else:
         commands += parameter_lines.distinct(context + own_parameters)
     if pooling.is_reranker(architecture, planned.metadata):
-        warn("Ollama has no endpoint for reranking: serve the bundle's GGUF with `llama-server --reranking`")
+        warn("Ollama cannot run a reranker: serve the bundle's GGUF with `llama-server --reranking`")
     elif chat is None:
         notes.append("this is an embedding model: Ollama serves it at `/api/embed`")
-    if short or not modelfile.values(own_parameters, "PARAMETER", "num_ctx"):
-        notes.append(_context_note(short, planned.metadata.get(f"{architecture}.context_length")))
+    if short:
+        notes.append(_longrope_note(short, architecture))
+    elif num_ctx is None:
+        notes.append(_context_note(planned.metadata.get(f"{architecture}.context_length")))
 
     folder = _default_folder(planned.checkpoint) if output is None else Path(output)
     report = deliver(
@@ -154,8 +167,10 @@ def ollama(
     )
     name = create or names.nearest(Path(os.path.abspath(folder)).name.removesuffix("-ollama"))
     run = ["ollama", "run", name]
-    if chat is None:
+    if pooling.is_reranker(architecture, planned.metadata):
         run = pooling.server_command(architecture, planned.metadata, str(folder / _MODEL))
+    elif chat is None:
+        run.append("some text")  # which prints its vector
     steps = [shlex.join(["ollama", "create", name, "-f", str(folder / MODELFILE)]), shlex.join(run)]
     if server and not report.dry_run:
         server.create(name, folder, commands, f"the bundle is written; to try again, run `{steps.pop(0)}`")
@@ -178,34 +193,46 @@ def _converted(
     model: Source | None,
     inputs: Inputs,
     outtype: str,
-    own: OwnTemplate | None,
-    has_system: bool,
+    settings: Settings,
     keep_update: bool,
     options: GgufOptions,
 ) -> _Model:
-    checkpoint = open_model(model, inputs, precheck)
+    checkpoint = for_ollama(open_model(model, inputs, precheck))
     mapped = families.convert(checkpoint)
     tokenizer = load_tokenizer(checkpoint)
     chat = None
     if not pooling.is_pooled(mapped.architecture, mapped.metadata):
-        tokenizer = _with_template(tokenizer, own) if own else tokenizer
+        tokenizer = _with_template(tokenizer, settings.template) if settings.template else tokenizer
         markers = [token.text for token in tokenizer.added.values()]
         vocabulary = Vocabulary(tokenizer.special_tokens, tokenizer.add_bos, markers)
-        chat = chats.choose(tokenizer.chat_templates, own, vocabulary, mapped.architecture, has_system)
-    flags = {ADD_BOS: chat.adds_bos} if chat else {}
+        chat = chats.choose(tokenizer.chat_templates, settings, vocabulary, mapped.architecture)
+        tokenizer = replace(tokenizer, chat_templates=chat.embed(tokenizer.chat_templates))
     planned = plan_gguf(
         checkpoint,
         {outtype: _MODEL},
         options,
         tokenizer=tokenizer,
         chat=chat is not None,
-        amend=lambda metadata: {**flags, **whole_runs(metadata), **own_spellings(metadata)},
+        adapt=partial(_with_one_table, settings.num_ctx),
+        amend=partial(_chat_keys, chat) if chat else None,
         keep_update=keep_update,
         projector_name=_PROJECTOR,
     )
     files = planned.files + ([planned.projector] if planned.projector else [])
     stops = [text for index, text in tokenizer.stops.items() if index in tokenizer.added]
-    return _Model(checkpoint, files, planned.metadata, chat, stops, tokenizer.generation, planned.notes, planned.inputs)
+    short = longrope.short_context(mapped.architecture, mapped.metadata, mapped.tensors)
+    return _Model(
+        checkpoint, files, planned.metadata, chat, stops, tokenizer.generation, planned.notes, short, planned.inputs
+    )
+
+
+def _with_one_table(num_ctx: int | None, model: families.GgufModel) -> families.GgufModel:
+    keys, tensors = longrope.with_one_table(model.architecture, model.metadata, model.tensors, num_ctx)
+    return replace(model, metadata=model.metadata | keys, tensors=tensors)
+
+
+def _chat_keys(chat: Chat, metadata: Mapping[str, Any]) -> dict[str, Any]:
+    return {ADD_BOS: chat.adds_bos, **visible_tags(metadata, chat.thinking_tags), **listed_stops(metadata)}
 
 
 def _with_template(tokenizer: Tokenizer, own: OwnTemplate) -> Tokenizer:
@@ -223,19 +250,20 @@ def _refuse_changing(path: Path, inputs: Inputs, options: GgufOptions) -> None:
         raise refusal("usage", message, "start from the model's Hugging Face folder instead")
 
 
-def _existing(path: Path, outtype: str | None, own: OwnTemplate | None, has_system: bool) -> _Model:
+def _existing(path: Path, outtype: str | None, settings: Settings) -> _Model:
     gguf = read_gguf(path)
     model = ExistingModel(gguf, path)
     if outtype is not None and mix.parse_outtype(outtype) != model.outtype:
         message = f"`{path}` is not {outtype}, and a GGUF is never quantized again"
         raise refusal("usage", message, "leave out `--outtype`, or start from the model's Hugging Face folder")
-    templates = own.embedded if own else model.templates
+    templates = settings.template.embedded if settings.template else model.templates
     chat = None
     if not pooling.is_pooled(model.architecture, gguf.metadata):
-        chat = chats.choose(templates, own, model.vocabulary, model.architecture, has_system)
-    file, notes = model.copy(_MODEL, chat, templates)
+        chat = chats.choose(templates, settings, model.vocabulary, model.architecture)
+    file, notes = model.copy(_MODEL, chat, templates, settings.num_ctx)
     checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
-    return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes)
+    short = longrope.short_context(model.architecture, gguf.metadata, gguf.tensors)
+    return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes, short)
 
 
 def _projector_note(is_referenced: bool) -> str:
@@ -247,8 +275,14 @@ def _projector_note(is_referenced: bool) -> str:
     )
 
 
-def _context_note(short: int | None, longest: object) -> str:
-    how = "`--parameter num_ctx=N` raises that" + (f", up to the model's {longest}" if isinstance(longest, int) else "")
-    if short:
-        return f"the default context is {short} tokens; {how}, but then even short chats use the long-range positions"
-    return f"Ollama may keep as few as 4096 tokens of a chat; {how}"
+def _longrope_note(short: int, architecture: str) -> str:
+    how = "a bundle made with `--parameter num_ctx=N`" if architecture in longrope.ONE_TABLE else "`num_ctx`"
+    return (
+        f"short texts run as trained in a context of up to {short} tokens, which is the default; "
+        f"{how} allows more, but then even they use the long-range positions"
+    )
+
+
+def _context_note(longest: object) -> str:
+    limit = f", up to the model's {longest}" if isinstance(longest, int) else ""
+    return f"Ollama may keep as few as 4096 tokens of a text; `--parameter num_ctx=N` raises that{limit}"

@@ -167,14 +167,16 @@ def period_of(config: Config, is_full: list[bool], usual: int) -> int:
     return period
 
 
-def limit_context(draft: Draft, window: int) -> None:
-    """For architectures that llama.cpp runs without their sliding window: the two agree only inside it."""
+def state_window(draft: Draft, window: int) -> None:
+    """For architectures that llama.cpp runs without their sliding window. The commands warn of it from this key.
+
+    The context length stays the model's: llama-server and Ollama allow no longer context than the file states.
+    """
     if 0 < window < draft.metadata["context_length"]:
-        draft.notes.append(
-            f"the context length is {window:,}, not {draft.metadata['context_length']:,}: llama.cpp ignores this "
-            "family's sliding window, and so differs from the trained model on longer texts"
-        )
-        draft.metadata["context_length"] = window
+        draft.metadata["attention.sliding_window"] = window
+
+
+limit_context = state_window
 
 
 def _periodic(count: int, period: int) -> list[bool]:

@@ -23,7 +23,7 @@ def _build(config: Config, draft: Draft) -> None:
     # Llama's class has the biases, and Mistral's have the window.
     is_mistral = "sliding_window" in config.defaults
     if is_mistral:
-        decoder.limit_context(draft, config.optional_size("sliding_window"))
+        decoder.state_window(draft, config.optional_size("sliding_window"))
     bias, mlp_bias = (not is_mistral and config.flag(key) for key in ("attention_bias", "mlp_bias"))
     experts = "num_local_experts" in config.defaults and decoder.count_experts(config, draft, "num_local_experts")
     query, key = (_pair_halves(heads, attention.head_size) for heads in (attention.heads, attention.kv_heads))

@@ -20,7 +20,6 @@ def _build(config: Config, draft: Draft) -> None:
     rope.write(parameters, draft, size, ("default", "longrope"), partial=True)
     draft.metadata["rope.scaling.original_context_length"] = config.size("original_max_position_embeddings")
     draft.metadata["attention.sliding_window"] = config.optional_size("sliding_window")
-    decoder.limit_context(draft, config.optional_size("sliding_window"))
     for layer in decoder.layers(body):
         decoder.move_norms(layer, hidden)
         layer.module("self_attn.qkv_proj", "attn_qkv", (attention.width + 2 * attention.kv_width, hidden))

@@ -10,6 +10,7 @@ from qconvert.bundle import chat, conversation
 from qconvert.bundle.conversation import TOOLS, Conversation, Jinja, scripted
 from qconvert.bundle.derive import derive
 from qconvert.errors import Refusal
+from qconvert.warning import ConversionWarning
 from tests.bundle import templates
 from tests.support.tiny_tokenizers import CHATML_CHAT, GEMMA4_CHAT, LLAMA3_CHAT
 
@@ -17,9 +18,9 @@ TOKENS = {"bos_token": "<bos>", "eos_token": "<eos>"}
 MARKERS = ["<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<turn|>", "\n"]
 
 
-def chosen(template, architecture="llama", adds_bos=True):
+def chosen(template, architecture="llama", adds_bos=True, think=None):
     vocabulary = chat.Vocabulary(TOKENS, adds_bos, MARKERS)
-    return chat.choose({"default": templates.text_of(template)}, None, vocabulary, architecture, False)
+    return chat.choose({"default": templates.text_of(template)}, chat.Settings(think=think), vocabulary, architecture)
 
 
 def looping(turn):
@@ -80,9 +81,9 @@ def test_gemma4_without_tools_in_its_template_gets_no_alarm():
 
 
 def test_gemma4_with_another_template_is_told_what_ollama_sends_instead():
-    notes = chosen(CHATML_CHAT, "gemma4").notes
-    assert "Ollama forces its `gemma4-small` renderer" in notes[0]
-    assert 'with a first question, Ollama writes "<bos><|turn>system' in notes[1]
+    with pytest.warns(ConversionWarning, match="Ollama forces its `gemma4-small` renderer"):
+        notes = chosen(CHATML_CHAT, "gemma4").notes
+    assert 'with a first question and thinking off, Ollama writes "<bos><|turn>user' in notes[0]
 
 
 def test_what_a_layout_cannot_follow_is_shown_on_both_sides():
@@ -104,7 +105,7 @@ def test_text_that_looks_like_a_hole_stays_text():
 
 def test_a_go_template_brings_its_own_bos_and_stop():
     own = chat.OwnTemplate("<bos>{{ .Prompt }}<turn|>{{ .Response }}<|im_end|>", is_jinja=False)
-    result = chat.choose({}, own, chat.Vocabulary(TOKENS, True, MARKERS), "llama", False)
+    result = chat.choose({}, chat.Settings(own), chat.Vocabulary(TOKENS, True, MARKERS), "llama")
     assert (result.adds_bos, result.stops) == (False, ["<|im_end|>"])
 
 
@@ -125,6 +126,35 @@ def test_tools_that_are_not_json_are_left_to_later_releases():
 )
 def test_ollamas_parsers_get_the_templates_own_tags(template, tags):
     assert tags in chosen(template).commands[0].value.splitlines()[0]
+
+
+def asking(ending):
+    return CHATML_CHAT + "{{ " + ending + " if add_generation_prompt else '' }}"
+
+
+@pytest.mark.parametrize(
+    ("template", "think", "thinks"),
+    [
+        ("ibm-granite-granite-3.3-2B-Instruct", None, False),
+        ("ibm-granite-granite-3.3-2B-Instruct", True, True),
+        ("mistralai-Ministral-3-14B-Reasoning-2512", None, True),
+        ("ByteDance-Seed-OSS", None, True),
+        ("deepseek-ai-DeepSeek-R1-Distill-Llama-8B", None, True),
+        (asking("'<think>\\n'"), None, True),
+        (asking("'<think></think>'"), None, False),
+        (CHATML_CHAT, None, False),
+        (CHATML_CHAT, True, True),
+    ],
+    ids=lambda value: str(value)[-30:],
+)
+def test_a_bundle_thinks_if_its_template_does_by_default_or_the_user_says_so(template, think, thinks):
+    assert ("{{ .Thinking }}" in chosen(template, think=think).commands[0].value) == thinks
+
+
+@pytest.mark.parametrize(("ending", "think"), [("'<think>'", False), ("'<think></think>'", True)])
+def test_a_choice_that_the_template_has_no_switch_for_is_refused(ending, think):
+    with pytest.raises(Refusal, match="no thinking switch"):
+        chosen(asking(ending), think=think)
 
 
 @pytest.mark.parametrize(

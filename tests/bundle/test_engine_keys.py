@@ -1,4 +1,4 @@
-from qconvert.bundle.engine_keys import engine_notes, own_spellings
+from qconvert.bundle.engine_keys import engine_warnings, own_spellings
 
 
 def test_gemma3_gets_ollamas_key_only_for_an_unusual_local_base():
@@ -8,5 +8,5 @@ def test_gemma3_gets_ollamas_key_only_for_an_unusual_local_base():
 
 
 def test_yarn_is_reported_only_where_the_engine_changes_it():
-    notes = [engine_notes({"general.architecture": a, f"{a}.rope.scaling.type": "yarn"}) for a in ("qwen3", "qwen2")]
+    notes = [engine_warnings({"general.architecture": a, f"{a}.rope.scaling.type": "yarn"}) for a in ("qwen3", "qwen2")]
     assert list(map(len, notes)) == [1, 0]

@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 import qconvert
+from qconvert.formats.gguf_reader import read_gguf
 from tests.bundle import templates
 from tests.support import ollama, tiny
 
@@ -118,11 +119,11 @@ FAMILIES = {
 class Bundle:
     """A tiny model with a chat template, in Ollama and in transformers."""
 
-    def __init__(self, server, folder, kind, template):
+    def __init__(self, server, folder, kind, template, think=None):
         source = shutil.copytree(tiny.model(kind).float, folder / "source")
         if template:
             (source / "chat_template.jinja").write_text(templates.text_of(template), "utf-8")
-        self.report = qconvert.ollama(source, output=folder / "bundle")
+        self.report = qconvert.ollama(source, output=folder / "bundle", think=think)
         self.modelfile = (folder / "bundle" / "Modelfile").read_text("utf-8")
         self.server, self.name = server, server.create("prompts", folder / "bundle")
         self.tokenizer = AutoTokenizer.from_pretrained(source)
@@ -142,7 +143,7 @@ class Bundle:
 @pytest.mark.parametrize("family", FAMILIES)
 def test_prompt_and_token_count_equal_apply_chat_template(family, server, tmp_path):
     kind, template, keyword, cases = FAMILIES[family]
-    bundle = Bundle(server, tmp_path, kind, template)
+    bundle = Bundle(server, tmp_path, kind, template, think=True if family == "gemma4" else None)
     assert f"\n{keyword}" in bundle.modelfile
     counted = set()
     for messages, tools, think in cases:
@@ -184,10 +185,38 @@ def test_what_the_qwen35_renderer_does_differently_is_reported(server, tmp_path)
     assert bundle.says("`required` before its `properties`")
 
 
-def test_gemma4_thinks_by_default_and_the_user_is_told(server, tmp_path):
-    bundle = Bundle(server, tmp_path, "gemma4", None)
-    assert bundle.served(QUESTION) == bundle.trained(QUESTION, think=True) != bundle.trained(QUESTION)
-    assert bundle.says("--think=false")
+def rewritten(name, old, new):
+    text = templates.text_of(name)
+    assert old in text
+    return text.replace(old, new)
+
+
+_SWITCH = "enable_thinking is defined and enable_thinking is false"
+
+
+@pytest.mark.parametrize(
+    ("kind", "template", "switch", "think", "thinks"),
+    [
+        ("gemma4", "google-gemma-4-31B-it", None, None, False),
+        ("gemma4", "google-gemma-4-31B-it", None, True, True),
+        ("qwen3", "Qwen-Qwen3-0.6B", None, False, False),
+        ("qwen3", "Qwen-Qwen3-0.6B", "false", None, False),  # as Qwen3-Instruct-2507
+        ("qwen35", "Qwen3.5-4B", "enable_thinking is not true", None, False),  # as the small Qwen3.5 models
+    ],
+)
+def test_a_plain_request_thinks_as_the_template_or_the_flag_says(
+    kind, template, switch, think, thinks, server, tmp_path
+):
+    bundle = Bundle(server, tmp_path, kind, rewritten(template, _SWITCH, switch) if switch else template, think)
+    want = bundle.trained(CHAT, think=think)
+    assert bundle.served(CHAT) == want
+    assert ("thinking" in server.request("show", model=bundle.name)["capabilities"]) == thinks
+    if not thinks:
+        reply = server.chat(bundle.name, QUESTION, {"num_predict": 7}, format={"enum": ["noon"]})["message"]
+        assert json.loads(reply["content"]) == "noon"
+    if "\nTEMPLATE" in bundle.modelfile:  # from 0.30 Ollama may run the GGUF's template instead, with thinking on
+        embedded = read_gguf(tmp_path / "bundle" / "model.gguf").metadata["tokenizer.chat_template"]
+        assert bundle.trained(CHAT, think=True, chat_template=embedded) == want
 
 
 def test_what_the_gemma4_renderer_does_differently_is_reported(server, tmp_path):

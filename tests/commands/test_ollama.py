@@ -380,7 +380,7 @@ def test_a_gguf_with_pooling_is_bundled_for_embedding_and_keeps_its_end_token(se
     plain = qconvert.gguf(BASE, output=tmp_path / "model.gguf", outtype="f32").output
     pooled = with_metadata(tmp_path, plain, {"llama.pooling_type": 3, "tokenizer.ggml.add_eos_token": True})
     report, commands = bundle(tmp_path, pooled)
-    assert [command.keyword for command in commands] == ["FROM"] and report.next_steps[-1].endswith("--embeddings")
+    assert [command.keyword for command in commands] == ["FROM"] and says(report, "/api/embed")
     answer = server.request("embed", model=server.create("pooled", report.output), input="ferry")
     assert answer["prompt_eval_count"] == len(Tokenizer.from_file(str(BASE / "tokenizer.json")).encode("ferry")) + 1
     with pytest.raises(Refusal, match="takes no system prompt"):

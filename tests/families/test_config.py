@@ -108,11 +108,11 @@ def test_sparse_config_takes_the_class_defaults_and_says_so():
 
 
 @pytest.mark.parametrize(("kind", "window"), [("mistral", 1024), ("phi3", 2047), ("qwen2", 512)])
-def test_context_ends_where_llama_cpp_would_ignore_the_window(kind, window):
+def test_a_sliding_window_is_stated_and_leaves_the_context_length_alone(kind, window):
     changes = {"sliding_window": window, "use_sliding_window": True, "max_window_layers": 1, "layer_types": None}
     model = families.convert(edited(open_model(tiny.model(kind).float, {}), **changes))
-    assert model.metadata[f"{model.architecture}.context_length"] == window
-    assert "sliding window" in model.notes[0]
+    assert model.metadata[f"{model.architecture}.context_length"] > window
+    assert model.metadata[f"{model.architecture}.attention.sliding_window"] == window
 
 
 @pytest.mark.parametrize(
