@@ -13,6 +13,7 @@ from qconvert.keep.tally import Tally
 from qconvert.kernels.finite import checksum
 from qconvert.memory import PAGE, aligned_bytes
 from qconvert.plan import Entry, Outcome, WeightFile
+from qconvert.read_back import Block, check_blocks, expected_block
 from qconvert.reports import Progress
 from qconvert.threads import in_order
 
@@ -29,19 +30,23 @@ class _Piece(NamedTuple):
     size: int
     tally: Tally
     checksum: int
+    block: Block | None  # to read back, in one piece of each entry
 
 
 def run(
     files: Sequence[WeightFile], folder: Path, threads: int | None, progress: Progress | None, keep_update: bool
 ) -> dict[Entry, Outcome]:
-    """Write `files` into `folder`. Returns an outcome for each entry that holds an update."""
+    """Write `files` into `folder`, and read a block of each entry back. Returns the outcomes of those with updates."""
     spare_buffers: list[Bytes] = []
 
     def compute(job: tuple[list[_Target], int, int]) -> list[_Piece]:
         targets, start, stop = job
         tensor = targets[0].entry.tensor
+        # Taken now, since later the factors, scales or transposed matrix would have to be loaded again.
+        middle = tensor.rows // 2
+        blocks = [expected_block(t.entry, t.offset, middle) if start <= middle < stop else None for t in targets]
         rows, pieces = Rows([target.entry for target in targets], start, stop, keep_update), []
-        for target in targets:
+        for target, block in zip(targets, blocks, strict=True):
             entry, row_bytes = target.entry, byte_size(target.entry.type, (tensor.width,))
             lead, size = (target.offset + start * row_bytes) % PAGE, (stop - start) * row_bytes
             padding = entry.padding if stop == tensor.rows else 0
@@ -51,7 +56,7 @@ def run(
             if padding:
                 buffer[lead + size : lead + size + padding] = 0
             summed = checksum(out) if tensor.parts and entry.type in TORCH_NAMES else 0
-            pieces.append(_Piece(target, buffer, size + padding, tally, summed))
+            pieces.append(_Piece(target, buffer, size + padding, tally, summed, block))
         return pieces
 
     jobs = ((targets, *rows) for targets in _targets(files) for rows in row_ranges([t.entry for t in targets]))
@@ -59,6 +64,7 @@ def run(
     left = {file: file.nbytes for file in files}
     done, total = 0, sum(left.values())
     sinks: dict[WeightFile, Sink] = {}
+    to_read_back: dict[WeightFile, list[Block]] = defaultdict(list)
     with ExitStack() as stack:
 
         def append(file: WeightFile, buffer: Bytes, size: int) -> None:
@@ -67,6 +73,7 @@ def run(
             done, left[file] = done + size, left[file] - size
             if not left[file]:
                 sinks[file].finish()
+                check_blocks(folder / file.name, to_read_back.pop(file, []))
 
         def begin(file: WeightFile) -> None:
             sinks[file] = stack.enter_context(closing(Sink(folder / file.name)))
@@ -75,7 +82,9 @@ def run(
             append(file, header, len(header))
 
         for pieces in stack.enter_context(closing(in_order(compute, jobs, threads))):
-            for (file, entry, _), buffer, size, tally, summed in pieces:
+            for (file, entry, _), buffer, size, tally, summed, block in pieces:
+                if block:
+                    to_read_back[file].append(block)
                 if file not in sinks:
                     begin(file)
                 append(file, buffer, size)
