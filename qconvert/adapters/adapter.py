@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.adapters import fields, mlx, peft
+from qconvert.adapters import fields, health, mlx, peft
 from qconvert.adapters.edits import Edits
 from qconvert.adapters.settings import Settings, read_settings
+from qconvert.adapters.trainers import tinker, torchtune, unsloth
 from qconvert.errors import fold_names, refusal
 from qconvert.formats.folder import read_tensors
 from qconvert.formats.json_file import read_json
@@ -52,12 +53,15 @@ def open_adapter_at(place: Location) -> Adapter:
 def open_adapter(folder: Path, label: str) -> Adapter:
     if not (folder / "adapter_config.json").exists():
         message = f"`{label}` has no `adapter_config.json`, which holds an adapter's scale"
-        raise refusal("adapter-config", message, "give the folder that training saved, or copy the file from there")
+        hint = "give the folder that training saved, or copy the file from there"
+        if torchtune.has_own_format(folder):
+            hint = "torchtune exports some models only merged: give the epoch's folder that holds the merged weights"
+        raise refusal("adapter-config", message, hint)
     config = read_json(folder / "adapter_config.json")
-    from_mlx = "peft_type" not in config and ("lora_parameters" in config or (folder / MLX_WEIGHTS).exists())
-    settings = Settings() if from_mlx else read_settings(config)
-    base = fields.text(config, "model" if from_mlx else "base_model_name_or_path") or None
-    revision = fields.text(config, "revision") or None
+    from_mlx = _is_mlx(config, folder)
+    settings = Settings(keep_tied=True, from_mlx=True) if from_mlx else read_settings(config)
+    base = (fields.text(config, "model") if from_mlx else "") or fields.text(config, "base_model_name_or_path") or None
+    revision = unsloth.base_revision(config) or None
 
     names = [MLX_WEIGHTS] if from_mlx else WEIGHT_FILES
     path = next((folder / name for name in names if (folder / name).exists()), None)
@@ -65,12 +69,22 @@ def open_adapter(folder: Path, label: str) -> Adapter:
         message = f"`{label}` has an `adapter_config.json` but no `{names[0]}`"
         raise refusal("adapter-empty", message, "copy or download the adapter's weights into that folder")
     stored, _ = read_tensors(path)
-    tensors: dict[str, Tensor] = dict(stored)
+    tensors: dict[str, Tensor] = {key: t for key, t in stored.items() if not tinker.is_placeholder(key, t)}
     _refuse_hollow(tensors, path)
+    if "use_dora" not in config and any(".lora_magnitude_vector" in key for key in tensors):  # torchtune never says
+        settings = replace(settings, dora=True)
     edits = mlx.read_edits(tensors, config) if from_mlx else peft.read_edits(tensors, settings)
     _refuse_untrained(edits, label)
+    health.refuse_diverged(tensors, edits, settings)
     files = tuple({tensor.file for tensor in stored.values()})
     return Adapter(label, folder, config, base, revision, tensors, files, settings, edits)
+
+
+def _is_mlx(config: dict[str, Any], folder: Path) -> bool:
+    """On a Mac, Unsloth writes `peft_type` too, but no `lora_alpha`."""
+    if "peft_type" in config and "lora_alpha" in config:
+        return False
+    return "lora_parameters" in config or (folder / MLX_WEIGHTS).exists()
 
 
 def _refuse_hollow(tensors: Mapping[str, Tensor], path: Path) -> None:

@@ -4,16 +4,20 @@ import math
 import re
 
 from qconvert import views
-from qconvert.adapters import experts
+from qconvert.adapters import experts, health
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft, Term
-from qconvert.adapters.edits import Lora
+from qconvert.adapters.edits import GATHER_SHARDS, Lora
 from qconvert.adapters.factors import Factors
+from qconvert.adapters.trainers import tinker, torchtune
 from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_refusal, unsaved_tokens
-from qconvert.errors import fold_names
+from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.packings import mlx
+from qconvert.tensor import Tensor
 
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _KEY_OR_VALUE = re.compile(r"layers\.(\d{1,9})\.self_attn\.[kv]_proj")
+_TOKEN_ROWS = ("embed_tokens.weight", "lm_head.weight")
 _LAYER = re.compile(r"(?:layers|h)\.(\d{1,9})\.")
 
 
@@ -23,6 +27,7 @@ class Binder:
         self._bound: set[str] = set()
         self._zero: list[str] = []
         self._dead: list[str] = []
+        self._misfits: dict[str, tuple[tuple[int, ...], tuple[int, ...]]] = {}  # the update's shape, and the weight's
         # GPT-2 and its kin keep weights as [in, out]; others use the same names for linear layers. `fan_in_fan_out`
         # cannot tell: PEFT overwrites it for each layer. A fused q, k and v always has more outputs than inputs.
         attention = (tensor for name, tensor in draft.tensors.items() if name.endswith("c_attn.weight"))
@@ -31,7 +36,9 @@ class Binder:
     def bind(self) -> None:
         draft, adapter = self._draft, self._adapter
         regrouping = experts.Regrouping(draft, adapter)
-        for lora in adapter.edits.loras:
+        if adapter.settings.from_mlx and not all(saved.name.endswith(_TOKEN_ROWS) for saved in adapter.edits.saved):
+            mlx.check_model(draft.config)  # whole tensors are in MLX's layout, which may shift norms or turn kernels
+        for lora in tinker.fit_names(adapter.edits.loras, self._weight_of):
             name = self._vocabulary.find(f"{lora.module}.weight") or draft.find(f"{lora.module}.in_proj_weight")
             if self._is_dead(lora):
                 self._dead.append(lora.module)
@@ -43,17 +50,24 @@ class Binder:
             self._add(name, Term(factors, self._weight), zero=False)
         for name, factors, zero in experts.bind_parameters(draft, adapter):
             self._add(name, Term(factors, self._weight), zero)
+        self._check_shards()
         self._check_depth()
         if self._zero:
             draft.notes.append(f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero")
         if self._dead:
             draft.notes.append(f"the model never uses {fold_names(self._dead)}, so those updates are left out")
 
+    def _weight_of(self, module: str) -> Tensor | None:
+        names = self._draft.names.matches(f"{module}.weight")
+        return self._draft.tensors[names[0]] if names else None
+
     def _bind_lora(self, name: str, lora: Lora) -> None:
         draft, vocabulary = self._draft, self._vocabulary
         if name in self._bound and not vocabulary.is_copy(f"{lora.module}.weight"):
             draft.fault(name, "adapter-ambiguous", "the adapter has two updates for {}", "save the adapter again")
         self._bound.add(name)
+        if torchtune.is_export(self._adapter.config):
+            lora = torchtune.as_trained(lora, draft.tensors[name], draft.text_config, self._adapter.folder)
         factors, by_column, has = lora.factors, lora.by_column, draft.tensors[name].shape
         if not lora.embedding and not lora.kernel and self._is_input_first(name, factors):
             factors, by_column = factors.transposed(), True
@@ -61,6 +75,7 @@ class Binder:
             raise unsaved_tokens(f"`{name}`", factors.shape[0], has[0])
         if (needed := (factors.shape[0], *lora.kernel) if lora.kernel else factors.shape) != has:
             draft.misshapen(name, needed, self._adapter)
+            self._misfits[name] = needed, has
             return
         if vocabulary.is_copy(f"{lora.module}.weight") and not lora.zero:
             message = "LoRA on {} gives the encoder and the decoder different embeddings, and the model has only one"
@@ -70,18 +85,21 @@ class Binder:
                 raise missed_scale_refusal("DoRA")
             factors = factors.scaled(1 / scale)
         term = Term(factors, self._weight, lora.magnitude, by_column)
-        self._add(name, term, lora.zero)
+        self._add(name, term, lora.zero, lora.embedding)
         if lora.reaches_head and vocabulary.tied and vocabulary.head and name == vocabulary.embedding:
-            self._add(vocabulary.head, term, lora.zero)
+            self._add(vocabulary.head, term, lora.zero, lora.embedding)
         if lora.bias:
             self._add_bias(lora)
 
-    def _add(self, name: str, term: Term, zero: bool) -> None:
+    def _add(self, name: str, term: Term, zero: bool, embedding: bool = False) -> None:
         tensor = self._draft.tensors[name]
         if (term.factors.shape[:1], math.prod(term.factors.shape)) != (tensor.shape[:1], tensor.size):
             self._draft.misshapen(name, term.factors.shape, self._adapter)  # one expert unlike the first
         elif zero and not term.magnitude:
             self._zero.append(name.removesuffix(".weight"))
+        elif health.dwarfs(term.factors, tensor, embedding):
+            message = f"training diverged: the update to {{}} is over {health.LARGEST_RATIO:g} times the base's weights"
+            self._draft.fault(name, "adapter-diverged", message, health.EARLIER_CHECKPOINT)
         elif term.weight:
             self._draft.terms[name].append(term)
 
@@ -114,6 +132,17 @@ class Binder:
             layers = self._draft.count("num_hidden_layers")
             return layers - shared <= int(match[1]) < layers
         return self._vocabulary.shared and lora.embedding and self._draft.names.plain(lora.module) == "shared"
+
+    def _check_shards(self) -> None:
+        """Comes before the faults of shape, which would blame the base."""
+        if count := health.shard_count(self._misfits.values(), len(self._bound)):
+            found, expected = map(show_shape, next(iter(self._misfits.values())))
+            message = (
+                f"the adapter looks like one rank's shard of {count}: "
+                f"it covers 1/{count} of the rows or columns of {fold_names(self._misfits)}"
+            )
+            hint = f"{GATHER_SHARDS}; if it was trained on one GPU, check that `{self._draft.label}` is its base"
+            raise refusal("adapter-partitioned", message, hint, expected=expected, found=found)
 
     def _check_depth(self) -> None:
         """A deeper model of the same width takes every update, and is still the wrong base."""

@@ -7,6 +7,10 @@ from qconvert.errors import Refusal, refusal
 from qconvert.tensor import Tensor
 
 _SAVE_AGAIN = "save the adapter again, or use an earlier checkpoint"
+GATHER_SHARDS = (
+    "save again with the weights gathered from all ranks (FSDP's `FULL_STATE_DICT`), "
+    "or join the checkpoint's shards with `accelerate merge-weights` or the trainer's own merger"
+)
 
 
 @dataclass(frozen=True)
@@ -75,6 +79,13 @@ def take(roles: dict[str, Tensor], module: str, role: str) -> Tensor:
 
 def incomplete(key: str) -> Refusal:
     return refusal("adapter-incomplete", f"the adapter lacks `{key}`", _SAVE_AGAIN)
+
+
+def zero_scale(key: str, module: str = "") -> Refusal:
+    updates = f"the update to `{module}`" if module else "every update"
+    message = f"`{key}` in `adapter_config.json` is 0, which would multiply {updates} by zero"
+    hint = "set it to the value used in training; verl's `model_merger` writes 0 when it lacks `lora_train_meta.json`"
+    return refusal("adapter-scale", message, hint)
 
 
 def misfit(module: str, found: str) -> Refusal:

@@ -15,6 +15,7 @@ from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import ParameterLora, misfit
 from qconvert.adapters.factors import Factors, product, stack
 from qconvert.adapters.names import ends_with
+from qconvert.adapters.trainers import unsloth
 from qconvert.dtypes import Floats
 from qconvert.errors import refusal, show_shape
 from qconvert.memory import recent
@@ -22,6 +23,7 @@ from qconvert.memory import recent
 _HALVES = ("gate_proj", "up_proj")
 _ONE_EXPERT = re.compile(r"(.*experts)\.(?:(\d{1,6})\.(\w+)|(\w+_proj)s\.(\d{1,6}))")  # the second is Unsloth's gpt-oss
 _INPUT_FIRST = ("gpt_oss", "aria", "ergo", "openai_privacy_filter")  # [experts, in, out], and flagged so for PEFT
+_INTERLEAVED = ("gpt_oss",)  # the rows of the gate and of the up projection alternate
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev)?")
 
 
@@ -71,8 +73,8 @@ def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Facto
             if len(place.shape) == 2:
                 factors = product(lora.b, lora.a)
             else:
-                layouts = adapter.settings.b_layouts
-                grouped = len(lora.b.shape) == 3 or layouts.get(parameter, layouts.get("")) == "grouped_by_expert"
+                family = str(draft.text_config.get("model_type", draft.model_type))
+                grouped = len(lora.b.shape) == 3 or unsloth.is_grouped(adapter.settings.b_layouts, parameter, family)
                 factors = _stacked(lora, place.shape[0], grouped)
                 square = place.shape[1] == place.shape[2]
                 if not (
@@ -80,7 +82,7 @@ def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Facto
                 ):
                     factors = factors.transposed()
             limits.require_within(factors.rank, limits.RANK, f"the rank of `{module}`")
-            scale = adapter.settings.scale(f"{module}.{parameter}", factors.rank)
+            scale = adapter.settings.scale(f"{module}.{parameter}", factors.rank, lora.zero)
             yield from ((name, part, lora.zero) for name, part in place.spread(factors.scaled(scale)))
 
 
@@ -152,7 +154,7 @@ def _is_direct(draft: Draft, adapter: Adapter) -> bool:
 
 
 class Regrouping:
-    """LoRA on experts that the base keeps under other names: single ones that it fuses, or MLX's stacks."""
+    """LoRA on experts that the base keeps under other names: single ones that it fuses, or stacks of them."""
 
     def __init__(self, draft: Draft, adapter: Adapter) -> None:
         self._draft, self._adapter = draft, adapter
@@ -162,10 +164,9 @@ class Regrouping:
     def accept(self, module: str, factors: Factors) -> bool:
         if len(factors.shape) == 3:
             owner, _, projection = module.rpartition(".")
-            self._stacks[owner, projection] = factors
+            self._stacks[owner, self._plain(projection)] = factors
         elif match := _ONE_EXPERT.fullmatch(module):
-            projection = self._draft.names.plain(f"experts.{match[3] or match[4]}").removeprefix("experts.")
-            self._singles[match[1], projection][int(match[2] or match[5])] = factors
+            self._singles[match[1], self._plain(match[3] or match[4])][int(match[2] or match[5])] = factors
         else:
             return False
         return True
@@ -174,9 +175,7 @@ class Regrouping:
         draft = self._draft
         for owner, projection in (*self._singles, *self._stacks):
             singles = self._singles.get((owner, projection))
-            place, half = find_place(draft, owner, projection), None
-            if not place and projection in _HALVES and draft.model_type != "gpt_oss":  # which interleaves them
-                place, half = find_place(draft, owner, "gate_up_proj"), _HALVES.index(projection)
+            place, half = self._find(owner, projection)
             if not place or len(place.shape) != 3 or (singles and (not place.whole or max(singles) >= place.shape[0])):
                 for index in singles or [None]:
                     draft.unmatched(
@@ -186,7 +185,7 @@ class Regrouping:
             if singles and len({factors.shape for factors in singles.values()}) > 1:
                 raise misfit(f"{owner}.{projection}", "experts of different shapes")
             factors = stack(singles, place.shape[0]) if singles else self._stacks[owner, projection]
-            factors = factors if half is None else factors.as_half(half)
+            factors = factors if half is None else self._as_half(factors, half)
             input_first = draft.model_type.startswith((*_INPUT_FIRST, "llama4"))
             if (
                 place.whole
@@ -198,3 +197,22 @@ class Regrouping:
                 yield from place.spread(factors)
             else:
                 draft.misshapen(f"{owner}.{projection}", factors.shape, self._adapter, place.shape)
+
+    def _plain(self, projection: str) -> str:
+        return self._draft.names.plain(f"experts.{projection}").removeprefix("experts.")
+
+    def _find(self, owner: str, projection: str) -> tuple[Place | None, int | None]:
+        """The projection's place, and which half of that it is, if it is one."""
+        if (place := find_place(self._draft, owner, projection)) or projection not in _HALVES:
+            return place, None
+        if place := find_place(self._draft, owner, "gate_up_proj"):
+            return place, _HALVES.index(projection)
+        if (owner, projection) in self._stacks and (owner, "up_proj") not in self._stacks:
+            return find_place(self._draft, owner, "up_proj"), None  # Tinker's `w1`, where experts have no gate
+        return None, None
+
+    def _as_half(self, factors: Factors, half: int) -> Factors:
+        rows = factors.shape[-2]
+        interleaved = self._draft.model_type in _INTERLEAVED
+        where = slice(half, None, 2) if interleaved else slice(half * rows, (half + 1) * rows)
+        return factors.placed(where, 2 * rows)

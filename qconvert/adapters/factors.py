@@ -1,13 +1,18 @@
 """The two factors of a low-rank update, rearranged before they are read or multiplied."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from qconvert.dtypes import Floats
 from qconvert.lowrank import LowRank
 from qconvert.tensor import Tensor
+
+_SAMPLED = 64
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +43,28 @@ class Factors:
         shape = (*self.shape[:-2], rows, self.shape[-1])
         return replace(self, shape=shape, left=lambda index: self.left(index)[which * rows : (which + 1) * rows])
 
-    def as_half(self, which: int) -> "Factors":
-        """The first (0) or last (1) half of an update with twice the rows, and zeros in the other half."""
-        rows = self.shape[-2]
-        shape, margins = (*self.shape[:-2], 2 * rows, self.shape[-1]), (which * rows, (1 - which) * rows)
-        return replace(self, shape=shape, left=lambda index: np.pad(self.left(index), (margins, (0, 0))))
+    def with_rows(self, order: NDArray[np.intp]) -> "Factors":
+        """The same rows in another order."""
+        return replace(self, left=lambda index: self.left(index)[order])
+
+    def placed(self, where: slice, rows: int) -> "Factors":
+        """An update with `rows` rows, which has these at `where` and zeros elsewhere."""
+
+        def left(index: int) -> Floats:
+            out = np.zeros((rows, self.rank), np.float32)
+            out[where] = self.left(index)
+            return out
+
+        return replace(self, shape=(*self.shape[:-2], rows, self.shape[-1]), left=left)
+
+    @cached_property
+    def rms(self) -> float:
+        """The size of the first matrix's entries, from an even sample of its rows and columns."""
+        rows, columns = (slice(None, None, 1 + size // _SAMPLED) for size in self.shape[-2:])
+        with np.errstate(all="ignore"):
+            sample = np.einsum("ir,rj->ij", self.left(0)[rows], self.right(0)[:, columns], dtype=np.float64)
+            size = math.sqrt(np.square(sample).mean())
+        return math.inf if math.isnan(size) else size
 
     def equals(self, other: "Factors") -> bool:
         """Whether two single matrices have the same factors."""
@@ -50,12 +72,17 @@ class Factors:
 
 
 def product(left: Tensor, right: Tensor) -> Factors:
-    """`left @ right` for two matrices or two stacks."""
+    """`left @ right` for two matrices or two stacks. A stack of one matrix is shared by all of the other's."""
 
     def matrix(tensor: Tensor) -> Callable[[int], Floats]:
-        return lambda index: tensor.read(index * tensor.matrix_rows, (index + 1) * tensor.matrix_rows)
+        def read(index: int) -> Floats:
+            first = index * tensor.matrix_rows % tensor.rows
+            return tensor.read(first, first + tensor.matrix_rows)
 
-    return Factors((*left.shape[:-1], right.width), left.width, matrix(left), matrix(right))
+        return read
+
+    count = max(left.shape[:-2], right.shape[:-2])
+    return Factors((*count, left.matrix_rows, right.width), left.width, matrix(left), matrix(right))
 
 
 def total(terms: Sequence[Factors]) -> Factors:

@@ -1,35 +1,39 @@
-"""MLX-LM's adapters. Keys are a module's name and `lora_a`, `lora_b` or, for DoRA, `m`."""
+"""MLX-LM's adapters, and Unsloth's from a Mac. Keys are a module's name and `lora_a`, `lora_b` or, for DoRA, `m`."""
 
 from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
 from qconvert import limits
-from qconvert.adapters import fields
-from qconvert.adapters.edits import Edits, Lora, is_zero, misfit, take
+from qconvert.adapters.edits import Edits, Lora, Saved, is_zero, misfit, take, zero_scale
 from qconvert.adapters.factors import product
 from qconvert.adapters.names import EMBEDDING_MODULES
+from qconvert.adapters.trainers import mlx_lm, unsloth
 from qconvert.errors import fold_names, refusal, show_shape
 from qconvert.tensor import Tensor
 
 
 def read_edits(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> Edits:
-    kind = fields.text(config, "fine_tune_type").lower() or "lora"
+    kind = mlx_lm.kind(config)
     if kind not in ("lora", "dora"):
         message = f"the MLX fine-tune is of type `{kind[:80]}`, and qconvert merges LoRA and DoRA"
         raise refusal("adapter-kind", message, "run `mlx_lm.fuse --dequantize`, then give qconvert that folder")
-    parameters = fields.required(config, "lora_parameters", fields.object_of(), "an object")
-    scale = fields.required(parameters, "scale", fields.is_number, "a number")
+    scale, scales = mlx_lm.scale(config), unsloth.mlx_scales(config)
+    if scale == 0 and not scales:
+        raise zero_scale("scale")
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     for key, tensor in tensors.items():
         module, _, role = key.rpartition(".")
         modules[module][role] = tensor
     adapted = {module: roles for module, roles in modules.items() if {"lora_a", "lora_b"} & set(roles)}
-    loras = [_lora(module, roles, scale, kind == "dora") for module, roles in adapted.items()]
+    loras = [_lora(module, roles, scales.get(module, scale), kind == "dora") for module, roles in adapted.items()]
+    # Unsloth also saves whatever else was trained, such as an embedding or the norms.
+    whole = [(module, role) for module, roles in modules.items() for role in roles if role in ("weight", "bias")]
+    saved = [Saved(f"{module}.{role}", modules[module].pop(role), trained=True) for module, role in whole]
     if unused := [f"{module}.{role}" for module, roles in modules.items() for role in roles]:
         message = f"nothing in `adapter_config.json` accounts for {fold_names(unused)}"
         raise refusal("adapter-unused", message, "use the `adapter_config.json` that was saved with these weights")
-    return Edits(loras)
+    return Edits(loras, saved=saved)
 
 
 def _lora(module: str, roles: dict[str, Tensor], scale: float, dora: bool) -> Lora:
@@ -45,4 +49,6 @@ def _lora(module: str, roles: dict[str, Tensor], scale: float, dora: bool) -> Lo
     if magnitude and magnitude.shape != factors.shape[:-1]:
         raise misfit(module, f"`m` of {show_shape(magnitude.shape)} for {factors.shape[-2]} outputs")
     zero = is_zero(b) or is_zero(a)
+    if scale == 0 and not zero:
+        raise zero_scale("unsloth_mlx_lora_module_scales", module)
     return Lora(module, factors.scaled(scale), zero, embedding=embedding, magnitude=magnitude, reaches_head=embedding)

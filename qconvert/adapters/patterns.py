@@ -32,6 +32,9 @@ class Patterns:
             else:
                 self._expressions.append((position, key, self._compile(key)))
 
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
     def get(self, name: str, default: float) -> float:
         started = time.process_time()
         first = len(self._values)

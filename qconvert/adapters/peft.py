@@ -7,17 +7,30 @@ from collections.abc import Mapping
 import numpy as np
 
 from qconvert import limits, views
-from qconvert.adapters.edits import Edits, Lora, ParameterLora, Saved, Tokens, incomplete, is_zero, misfit, take
+from qconvert.adapters.edits import (
+    GATHER_SHARDS,
+    Edits,
+    Lora,
+    ParameterLora,
+    Saved,
+    Tokens,
+    incomplete,
+    is_zero,
+    misfit,
+    take,
+)
 from qconvert.adapters.factors import product
 from qconvert.adapters.names import ends_with
 from qconvert.adapters.settings import Settings
+from qconvert.adapters.trainers import tinker
 from qconvert.dtypes import Floats
 from qconvert.errors import fold_names, refusal, show_shape
 from qconvert.tensor import Tensor
 
 # Left in keys by torch.compile, FSDP and activation checkpointing.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")
-_PREFIX = re.compile(r"^(module\.|base_model\.model\.)+")
+# `pretrained_model` is the PEFT model inside TRL's wrapper with a value head.
+_PREFIX = re.compile(r"^(module\.|pretrained_model\.(?=base_model\.)|base_model\.model\.)+")
 # A raw state dict keeps the adapter's name after the role, as in `lora_A.default.weight`.
 _ROLE = re.compile(
     r"\.(lora_A|lora_B|lora_embedding_A|lora_embedding_B|lora_magnitude_vector|trainable_tokens_delta)"
@@ -26,6 +39,7 @@ _ROLE = re.compile(
 _TRAINING_ONLY = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler)(\.|$)")
 _HOLDERS = re.compile(r"\.(base_layer|token_adapter|original_module)(?=\.|$)")
 _TRAINED_COPY = re.compile(r"\.modules_to_save(\.default|\.[^.]+(?=\.(weight|bias)$))?(?=\.)")
+_STACKED = re.compile(r"\.experts\.[a-z]\w*$")  # with 3-D factors, as Tinker saves them
 _PAIRS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
 
 
@@ -38,7 +52,7 @@ def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
     for key, tensor in tensors.items():
         if key in duplicates:
             continue
-        name = _PREFIX.sub("", _WRAPPERS.sub("", key))
+        name = _PREFIX.sub("", _WRAPPERS.sub("", tinker.with_standard_head(key)))
         if match := _ROLE.search(name):
             roles, role = modules[name[: match.start()]], match[1] + (match[2] or "")
             if roles.setdefault(role, tensor) is not tensor:
@@ -79,7 +93,9 @@ def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: S
         if not any(role in roles for role in pair):
             continue
         a, b = (take(roles, module, role) for role in pair)
-        if pair[0] == "lora_A" and _wraps_parameter(module, holder, settings):
+        if len(a.shape) == len(b.shape) == 3 and _STACKED.search(module):
+            edits.loras.append(_stacked_lora(module, a, b, settings))
+        elif pair[0] == "lora_A" and _wraps_parameter(module, holder, settings):
             depth = holder.count(".base_layer")
             edits.parameter_loras.append(ParameterLora(module, depth, a, b, is_zero(b) or is_zero(a)))
         else:
@@ -91,6 +107,16 @@ def _wraps_parameter(module: str, holder: str, settings: Settings) -> bool:
     owners = [target.rpartition(".")[0] for target in settings.target_parameters]
     fused = module.endswith("experts") or holder.endswith(".base_layer")
     return any(ends_with(module, owner) if owner else fused for owner in owners)
+
+
+def _stacked_lora(module: str, a: Tensor, b: Tensor, settings: Settings) -> Lora:
+    """A is [experts, rank, in] and B is [experts, out, rank]. Either may be one matrix that all experts share."""
+    rank, counts = a.shape[1], {a.shape[0], b.shape[0]}
+    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
+    if b.width != rank or len(counts - {1}) > 1:
+        raise misfit(module, f"{show_shape(a.shape)} and {show_shape(b.shape)}")
+    zero = is_zero(b) or is_zero(a)
+    return Lora(module, product(b, a).scaled(settings.scale(module, rank, zero)), zero)
 
 
 def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings: Settings, embedding: bool) -> Lora:
@@ -106,8 +132,14 @@ def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings:
         if kernel and len(b.shape) == len(a.shape) and rank % b.shape[1] == 0 and b.size == b.shape[0] * b.shape[1]:
             message = f"LoRA on the grouped convolution `{module}` mixes its groups, so it cannot be merged"
             raise refusal("adapter-unmergeable", message, "train again without that module among the targets")
-        raise misfit(module, f"{show_shape(a.shape)} and {show_shape(b.shape)}")
-    scale = settings.scale(module, rank)
+        shapes = f"{show_shape(a.shape)} and {show_shape(b.shape)}"
+        # FSDP2 cuts the rows of both factors, and Megatron those of A. B's width is then still the rank.
+        if len(a.shape) == len(b.shape) == 2 and rank < b.width == settings.ranks.get(module, settings.rank):
+            message = f"the adapter looks like one rank's shard of several: `{module}.lora_A` has only some of its rows"
+            expected = f"{b.width} rows in `lora_A`"
+            raise refusal("adapter-partitioned", message, GATHER_SHARDS, expected=expected, found=shapes)
+        raise misfit(module, shapes)
+    scale = settings.scale(module, rank, zero)
     factors = product(views.reshape(b, (-1, rank)), views.reshape(a, (rank, -1))) if kernel else product(b, a)
     magnitude = _vector(roles, module, "lora_magnitude_vector", b) if settings.dora else None
     bias = _vector(roles, module, "lora_B.bias", b) if settings.lora_bias and not embedding else None

@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qconvert.adapters import fields
+from qconvert.adapters.edits import GATHER_SHARDS, zero_scale
 from qconvert.adapters.patterns import Patterns
+from qconvert.adapters.trainers import options, unsloth
 from qconvert.errors import Problem, refusal, refuse_errors
 
 LAYERS = 4096  # in a stack built by `layer_replication`
@@ -14,17 +16,16 @@ LAYERS = 4096  # in a stack built by `layer_replication`
 _UNDERSTOOD = {
     "alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "exclude_modules",
     "fan_in_fan_out", "init_lora_weights", "layer_replication", "layers_pattern", "layers_to_transform", "lora_alpha",
-    "lora_B_layout", "lora_bias", "modules_to_save", "peft_type", "peft_version", "r", "rank_pattern", "revision",
+    "lora_bias", "modules_to_save", "peft_type", "peft_version", "r", "rank_pattern", "revision",
     "target_modules", "target_parameters", "task_type", "token_indices", "trainable_token_indices",
-    "unsloth_fused_expert_lora", "use_bdlora", "use_dora", "use_rslora",
+    "use_bdlora", "use_dora", "use_rslora",
 }  # fmt: skip
-# These shape training or loading only. The last two rows come from early PEFT releases and from trainers.
+# These shape training or loading only. The last row comes from early PEFT releases.
 _HARMLESS = {
     "astra_config", "corda_config", "eva_config", "inference_mode", "init_weights", "loftq_config", "lora_dropout",
     "lora_ga_config", "megatron_config", "megatron_core", "modules_to_tie", "monteclora_config", "qalora_group_size",
     "runtime_config", "target_modules_to_tie", "velora_config",
     "merge_weights", "transformers_version", "name_or_path",
-    "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "loraplus_lr_embedding", "loraplus_lr_ratio",
 }  # fmt: skip
 _ANNOTATION = re.compile(r"_\w*|(note|comment|description|author|license|name|tag)s?", re.IGNORECASE)
 _UNMERGEABLE_OPTIONS = {
@@ -66,21 +67,28 @@ class Settings:
     block_diagonal_b: tuple[str, ...] = ()
     layers: tuple[int, ...] = ()  # `layer_replication`: the base's layer at each place
     b_layouts: dict[str, str] = field(default_factory=dict)  # of fused experts, by parameter; "" is any
+    from_mlx: bool = False
     task: str = ""
     model_class: str = ""
     peft_version: str | None = None  # "" before 0.18, which began to record it; None if PEFT did not write this
 
-    def scale(self, name: str, rank: int) -> float:
-        """What multiplies B·A for the module or parameter `name`, whose factors have this rank."""
+    def scale(self, name: str, rank: int, zero: bool) -> float:
+        """What multiplies B·A for the module or parameter `name`, whose factors have this rank and may be zero."""
         if (stated := self.ranks.get(name, self.rank)) != rank:
             message = f"the rank of `{name}` is not the one in `adapter_config.json`, so its scale is unknown"
             hint = "use the `adapter_config.json` that was saved with these weights"
+            if stated > rank and stated % rank == 0:
+                hint += f"; if they are one shard of {stated / rank:g}, from a run on several GPUs, {GATHER_SHARDS}"
             raise refusal("adapter-rank", message, hint, expected=f"{stated:g}", found=str(rank))
-        return self.alphas.get(name, self.alpha) / (math.sqrt(rank) if self.rslora else rank)
+        alpha = self.alphas.get(name, self.alpha)
+        if alpha == 0 and not zero:  # with a scale of 0 no gradient reaches the factors, so training had another
+            raise zero_scale("lora_alpha" if self.alphas.get(name, 1) else "alpha_pattern", name)
+        return alpha / (math.sqrt(rank) if self.rslora else rank)
 
 
 def read_settings(config: dict[str, Any]) -> Settings:
-    kind = fields.required(config, "peft_type", fields.is_text, "`LORA`").strip().upper().removeprefix("PEFTTYPE.")
+    kind = fields.text(config, options.SWIFT_KIND) or fields.required(config, "peft_type", fields.is_text, "`LORA`")
+    kind = kind.strip().upper().removeprefix("PEFTTYPE.")
     _refuse_other_kinds(kind)
     refuse_errors([*_unsupported_options(config), *_altered_base(config)])
     auto_mapping, bdlora = fields.table(config, "auto_mapping"), fields.table(config, "use_bdlora")
@@ -88,7 +96,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
     if bias not in ("none", "all", "lora_only"):
         raise fields.bad_field("bias", bias, "`none`, `all` or `lora_only`")
     lora = kind == "LORA"
-    return Settings(
+    settings = Settings(
         rank=fields.required(config, "r", fields.is_number, "a number") if lora else 0,
         alpha=fields.required(config, "lora_alpha", fields.is_number, "a number") if lora else 0,
         rslora=fields.flag(config, "use_rslora"),
@@ -107,11 +115,14 @@ def read_settings(config: dict[str, Any]) -> Settings:
         block_diagonal_a=tuple(fields.texts(bdlora, "target_modules_bd_a")),
         block_diagonal_b=tuple(fields.texts(bdlora, "target_modules_bd_b")),
         layers=_replicated_layers(config),
-        b_layouts=_b_layouts(config, auto_mapping),
+        b_layouts=unsloth.b_layouts(config),
         task=fields.text(config, "task_type").upper().removeprefix("TASKTYPE."),
         model_class=fields.text(auto_mapping, "base_model_class"),
         peft_version=fields.text(config, "peft_version"),
     )
+    if lora and settings.alpha == 0 and not settings.alphas:
+        raise zero_scale("lora_alpha")
+    return settings
 
 
 def _refuse_other_kinds(kind: str) -> None:
@@ -126,11 +137,14 @@ def _refuse_other_kinds(kind: str) -> None:
 def _unsupported_options(config: dict[str, Any]) -> list[Problem]:
     problems = []
     for key, value in config.items():
-        if key in _UNDERSTOOD or key in _HARMLESS or _ANNOTATION.fullmatch(key) or not value:
+        if key in _UNDERSTOOD | _HARMLESS | options.ACCEPTED or _ANNOTATION.fullmatch(key) or not value:
             continue
         if key in _UNMERGEABLE_OPTIONS:
             message = f"{_UNMERGEABLE_OPTIONS[key]} (`{key}`), so it cannot be merged"
             problems.append(Problem("adapter-unmergeable", message, _SERVE_APART))
+        elif key in options.REFUSED:
+            reason, hint = options.REFUSED[key]
+            problems.append(Problem("adapter-kind", f"{reason} (`{key}`), which qconvert cannot reproduce", hint))
         elif key == "kasa_config":
             message = "KaSA truncated the base's weights before training, so the adapter does not fit the original"
             hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
@@ -146,14 +160,17 @@ def _altered_base(config: dict[str, Any]) -> list[Problem]:
     start = config.get("init_lora_weights")
     if start is None or fields.is_flag(start) or str(start).lower() in _PLAIN_STARTS:
         return []
-    method = _ALTERING_STARTS.get(str(start).lower().partition("_niter_")[0])
+    method = _ALTERING_STARTS.get(str(start).lower().replace("-", "_").partition("_niter_")[0])
     if method is None:
         message = f"`init_lora_weights` is `{str(start)[:80]}`, an unknown method that may have altered the base"
         return [Problem("adapter-option", message, "if it left the base's weights alone, set it to true")]
     message = f"{method} altered the base's weights before training, so the adapter does not fit the original"
     hint = "give the altered base with `--base` and set `init_lora_weights` to true in `adapter_config.json`"
     if method != "LoftQ":
-        hint = f"save it as plain LoRA with PEFT's `path_initial_model_for_weight_conversion`, or {hint}"
+        hint = (
+            "use the plain LoRA that PEFT's `path_initial_model_for_weight_conversion` saves (LLaMA-Factory's "
+            f"`pissa_converted` folder), or merge it with PEFT's `merge_and_unload()`, or {hint}"
+        )
     return [Problem("adapter-altered-base", message, hint)]
 
 
@@ -187,18 +204,3 @@ def _replicated_layers(config: dict[str, Any]) -> tuple[int, ...]:
     if not pairs or sum(len(range(*pair)) for pair in ranges) > LAYERS:
         raise fields.bad_field("layer_replication", ranges, f"[start, end] pairs that cover at most {LAYERS} layers")
     return tuple(layer for pair in ranges for layer in range(*pair))
-
-
-def _b_layouts(config: dict[str, Any], auto_mapping: dict[str, Any]) -> dict[str, str]:
-    """Unsloth marks the layout in one of two places. Until it did, its saves were all grouped by expert."""
-    for source in (config, auto_mapping):
-        detail = fields.table(source, "unsloth_fused_expert_lora")
-        parameters = fields.table(detail, "parameters")
-        layouts = {name: fields.text(fields.table(parameters, name), "lora_B_layout") for name in parameters}
-        layouts = layouts or {"": fields.text(source, "lora_B_layout") or fields.text(detail, "lora_B_layout")}
-        for layout in layouts.values():
-            if layout not in ("", "rank_major", "grouped_by_expert"):
-                raise fields.bad_field("lora_B_layout", layout, "`rank_major` or `grouped_by_expert`")
-        if any(layouts.values()):
-            return layouts
-    return {"": "grouped_by_expert"} if auto_mapping.get("unsloth_fixed") else {}

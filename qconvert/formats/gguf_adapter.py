@@ -16,7 +16,7 @@ from qconvert.checkpoint import Checkpoint
 from qconvert.dtypes import Floats
 from qconvert.errors import Refusal, fold_names, refusal
 from qconvert.lowrank import LowRank, Merged
-from qconvert.tensor import Tensor, pieces
+from qconvert.tensor import Tensor, pieces, same_end
 from qconvert.views import Computed, transpose
 
 Convert: TypeAlias = Callable[[Checkpoint], Mapping[str, Tensor]]
@@ -26,6 +26,7 @@ Numbers: TypeAlias = NDArray[np.uint32]
 METADATA: dict[str, Any] = {"adapter.type": "lora", "adapter.lora.alpha": 0.0}
 
 _TILE_WEIGHTS = 1 << 17  # small enough to stay in cache
+_CAST_ERROR = (2**-8, 2**-25)  # half a step: bfloat16's, relative, and that of float16's smallest numbers
 _MERGE_INSTEAD = "leave out `--adapter-only` to merge the adapter into a whole model"
 # llama.cpp loads a LoRA for these and never applies it.
 _NEVER_APPLIED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight", "position_embd.weight", "conv1d.weight")
@@ -36,15 +37,15 @@ def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[s
 
     Any change that the file cannot carry is refused, unless its tensor is among `dropped`.
     """
-    sources = _low_rank_updates(checkpoint, set(dropped))
     converted = convert(checkpoint)
+    if _updates_tied_pair(converted):
+        raise _cannot_carry("an update to `lm_head` or the embedding, which are one tensor in the base's GGUF")
+    sources = _low_rank_updates(checkpoint, set(dropped))
     updates = {name: tensor.parts.update for name, tensor in converted.items() if tensor.parts}
     if not updates:
         raise refusal("adapter-only", "the adapter changes nothing in the language model", _MERGE_INSTEAD)
     if ignored := [name for name in updates if name.endswith(_NEVER_APPLIED)]:
         raise _cannot_carry(f"an update to {fold_names(ignored)}, which llama.cpp would load and not apply")
-    if "token_embd.weight" in updates and "output.weight" not in converted:
-        raise _cannot_carry("an update to an embedding that is also the output head")
 
     numbering = _Numbering(checkpoint, sources, convert)
     tensors = {}
@@ -59,22 +60,42 @@ def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[s
     return tensors
 
 
+def _updates_tied_pair(converted: Mapping[str, Tensor]) -> bool:
+    """The GGUF of a tied base has one tensor for the embedding and the head, so a LoRA can reach neither alone."""
+    pair = [converted[name] for name in ("token_embd.weight", "output.weight") if name in converted]
+    bases = [tensor.parts.base if tensor.parts else tensor for tensor in pair]
+    return any(tensor.parts for tensor in pair) and same_end(bases[0], bases[-1])
+
+
 def _low_rank_updates(checkpoint: Checkpoint, dropped: set[str]) -> dict[str, LowRank]:
     before, sources, others = checkpoint.unmerged or checkpoint.tensors, {}, []
     for name in before | checkpoint.tensors:
-        tensor = checkpoint.tensors.get(name)
-        if tensor is before.get(name) or name in dropped:
+        tensor, original = checkpoint.tensors.get(name), before.get(name)
+        if name in dropped:
             continue
         parts = tensor.parts if tensor else None
-        if parts and parts.base is before.get(name) and isinstance(parts.update, LowRank):
+        if not tensor or not original or not _is_copy(parts.base if parts else tensor, original):
+            others.append(name)
+        elif parts and isinstance(parts.update, LowRank):
             sources[name] = parts.update
-        else:
+        elif parts:
             others.append(name)
     if others:
         raise _cannot_carry(
             f"the change to {fold_names(others)}, which is more than a plain LoRA on the base's weights"
         )
     return sources
+
+
+def _is_copy(tensor: Tensor, original: Tensor) -> bool:
+    """PEFT saves a targeted head or embedding whole, untrained, in the type that the model was loaded in."""
+    if tensor is original or tensor.shape != original.shape:
+        return tensor is original
+    for tile in tensor.tiles():
+        values, originals = tensor.read(*tile), original.read(*tile)
+        if not np.array_equal(values, originals) and not np.allclose(values, originals, *_CAST_ERROR):
+            return False
+    return True
 
 
 def _cannot_carry(what: str) -> Refusal:

@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 
 from qconvert.errors import Problem, Refusal, fold_names
 from qconvert.formats.stored import Stored
-from qconvert.packings import awq, bitsandbytes, compressed_tensors, fp8, gptq, mlx, mxfp4
+from qconvert.packings import awq, bitsandbytes, compressed_tensors, expert_linears, fp8, gptq, mlx, mxfp4
 from qconvert.packings.claims import OTHER_RELEASE, unsupported
 from qconvert.packings.settings import quantization_method, quantization_settings
 from qconvert.tensor import Tensor
@@ -51,7 +51,12 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> tuple[dict[str,
     if twice := [name for name in tensors if name in rest]:
         message = f"{fold_names(twice)} is stored both packed and plain"
         problems.append(Problem("tensor-repeated", message, "two saves are mixed: save into an empty folder"))
-    return dict(sorted({**rest, **tensors}.items())), problems
+    tensors = {**rest, **tensors}
+    try:
+        tensors = tensors if problems else expert_linears.restack(tensors, config)
+    except Refusal as refused:
+        problems += refused.problems
+    return dict(sorted(tensors.items())), problems
 
 
 def check_method(config: dict[str, Any]) -> None:

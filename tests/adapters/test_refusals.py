@@ -12,6 +12,7 @@ from safetensors.numpy import load_file, save_file
 from qconvert.adapters import merge_adapters, open_adapter
 from qconvert.adapters.record import merged_adapters
 from qconvert.commands.merge import merge
+from qconvert.commands.verify import verify
 from qconvert.errors import Refusal
 from qconvert.formats.folder import open_checkpoint
 from tests.support.references import GOLDEN
@@ -42,6 +43,10 @@ def without(part):
 
 def plus(name, *shape):
     return lambda tensors: tensors | {name: np.ones(shape, np.float32)}
+
+
+def ending_in(last):
+    return lambda value: np.append(value.ravel()[:-1], np.float32(last)).reshape(value.shape)
 
 
 def refused(tmp_path, adapters, base=CURRENT / "llama", **options):
@@ -91,6 +96,20 @@ WITHOUT_A_BASE = [
     ({"alora_invocation_tokens": [3, 4]}, "adapter-unmergeable", "aLoRA"),
     ({"arrow_config": {"top_k": 3}}, "adapter-unmergeable", "Arrow"),
     ({"use_qalora": True}, "adapter-unmergeable", "QA-LoRA"),
+    ({"use_qa_lora": True}, "adapter-kind", "swift export"),
+    ({"swift_type": "LONGLORA"}, "adapter-kind", "`LONGLORA`"),
+    ({"nvfp4_merge_aware": {"scale_mode": "fresh"}}, "adapter-kind", "axolotl merge-lora"),
+    ({"lora_alpha": 0, "alpha_pattern": {}}, "adapter-scale", "`lora_alpha` in `adapter_config.json` is 0"),
+    ({"lora_alpha": 0, "alpha_pattern": {"q_proj": 2}}, "adapter-scale", "`lora_alpha` in"),
+    ({"alpha_pattern": {"v_proj": 0.0}}, "adapter-scale", "`alpha_pattern` in"),
+    ({"source": "mixtral-square", "lora_alpha": 0}, "adapter-scale", "`lora_alpha` in"),
+    ({"tensors": each("lora", lambda value: value[: len(value) // 2])}, "adapter-partitioned", "one rank's shard"),
+    ({"r": 8}, "adapter-rank", "one shard of 4"),
+    ({"tensors": each("1.self_attn.v_proj.lora_B", ending_in(np.nan))}, "adapter-diverged", "v_proj.lora_B.weight`"),
+    ({"source": "llama-dora", "tensors": each("magnitude", ending_in(np.inf))}, "adapter-diverged", "infinity"),
+    ({"tensors": each("1.self_attn.v_proj.lora_B", lambda value: value * 1e3)}, "adapter-diverged", "1.self_attn.v_"),
+    ({"tensors": each("lora", lambda value: value * 1e30)}, "adapter-diverged", "far larger"),
+    ({"source": "mixtral-square", "tensors": each("lora_B", lambda value: value * 1e3)}, "adapter-diverged", "experts"),
     ({"use_new_scaling": True}, "adapter-option", "`use_new_scaling`"),
     ({"lora_alpha": None}, "adapter-config", "`lora_alpha` in `adapter_config.json` is missing"),
     ({"lora_alpha": float("nan")}, "adapter-config", "found NaN"),
@@ -109,6 +128,7 @@ def test_refused_before_the_base_is_opened(tmp_path, changes, check, text):
     message = refused(tmp_path, [adapter])
     assert f"[{check}]" in message
     assert text in message
+    assert check in [problem.check for problem in verify(adapter).findings]
 
 
 @pytest.mark.parametrize(
@@ -124,6 +144,8 @@ def test_a_lost_file(tmp_path, lost, text):
     ("changes", "text"),
     [
         ({"fine_tune_type": "full"}, "mlx_lm.fuse"),
+        ({"lora_parameters": {"scale": 0}}, "`scale` in `adapter_config.json` is 0"),
+        ({"unsloth_mlx_lora_module_scales": {"model.embed_tokens": 0}}, "update to `model.embed_tokens` by zero"),
         ({"fine_tune_type": "lora"}, "`model.embed_tokens.m`"),
         ({"lora_parameters": {"rank": 2, "alpha": 4}}, "`scale` in `adapter_config.json` is missing"),
     ],
@@ -203,6 +225,33 @@ def test_refused_with_this_base(tmp_path, base, adapter, text):
 def test_adapters_with_different_stacks_of_layers(tmp_path):
     repeating = variant(tmp_path / "adapter", layer_replication=[[0, 2], [0, 2]])
     assert "differ in `layer_replication`" in refused(tmp_path, [repeating, CURRENT / "llama-dora"])
+
+
+def test_a_tensor_parallel_shard_is_not_taken_for_the_wrong_base(tmp_path):
+    adapter = variant(tmp_path / "adapter", tensors=each("lora_B", lambda value: value[: len(value) // 2]))
+    message = refused(tmp_path, [adapter])
+    assert "[adapter-partitioned]: the adapter looks like one rank's shard of 2" in message
+    assert "adapter-shape" not in message
+
+
+def test_a_base_with_twice_the_values_is_not_taken_for_a_shard(tmp_path):
+    adapter = variant(tmp_path / "adapter", tensors=each("v_proj.lora_B", lambda value: value[: len(value) // 2]))
+    assert "[adapter-shape]" in refused(tmp_path, [adapter])
+
+
+@pytest.mark.parametrize(("ratio", "diverged"), [(5, False), (20, True)])
+def test_an_update_that_dwarfs_the_weights(tmp_path, ratio, diverged):
+    """With the weights of a real model's size, which the adapter alone does not show to be too small for it."""
+    base = variant(tmp_path / "base", "llama", each("v_proj", lambda value: value * (0.02 / value.std())))
+    tensors = load_file(CURRENT / "llama-patterns" / "adapter_model.safetensors")
+    a, b = (tensors[f"{V_PROJ}.lora_{factor}.weight"] for factor in "AB")
+    alpha = float(ratio * 0.02 * len(a) / np.sqrt(np.mean((b @ a) ** 2)))
+    adapter = variant(tmp_path / "adapter", alpha_pattern={"0.self_attn.v_proj": alpha})
+    assert verify(adapter).ok
+    findings = [problem for problem in verify(adapter, base=base).findings if problem.severity == "error"]
+    assert [problem.check for problem in findings] == ["adapter-diverged"] * diverged
+    if diverged:
+        assert "`model.layers.0.self_attn.v_proj.weight` is over 10 times" in refused(tmp_path, [adapter], base)
 
 
 def test_the_wrong_base(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from qconvert import views
+from qconvert.adapters import open_adapter
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.gguf import gguf
 from qconvert.errors import Refusal
@@ -52,6 +53,17 @@ def test_scales_and_embeddings(tmp_path, options):
     model, want = train("llama", tmp_path / "adapter", **options)
     assert relative_error(model.float_logits, want) > 0.05
     assert error_with_lora(tmp_path, model.float, [tmp_path / "adapter"], want) < 2e-3
+
+
+@pytest.mark.parametrize("saved_as", [torch.float32, torch.bfloat16])
+def test_saved_copies_of_the_unchanged_head_and_embedding(tmp_path, saved_as):
+    model, adapter = tiny.model("llama"), tmp_path / "adapter"
+    trained = lab.adapt(lab.load(model.float), adapter, target_modules=["q_proj", "lm_head"])
+    copies = ("lm_head.base_layer.weight", "embed_tokens.weight")
+    lab.edit_tensors(adapter, lambda saved: saved | {k: t.to(saved_as) for k, t in saved.items() if k.endswith(copies)})
+    assert any(key.endswith(copies) for key in open_adapter(adapter, "adapter").tensors)
+    want = lab.logits(trained, {"input_ids": torch.tensor([model.ids])})[0]
+    assert error_with_lora(tmp_path, model.float, [adapter], want) < 2e-3
 
 
 def test_weighted_adapters_become_one_file(tmp_path):
