@@ -249,7 +249,7 @@ def test_tinkers_pieces_of_linear_attention(lab):
 @torch.no_grad()
 def test_tinkers_nemotron(lab):
     sizes = {"layers_block_type": ["mamba", "moe"], "mamba_num_heads": 4, "mamba_head_dim": 8, "n_groups": 1}
-    sizes |= {"ssm_state_size": 8, "n_routed_experts": EXPERTS, "moe_intermediate_size": 24, "use_mamba_kernels": False}
+    sizes |= {"ssm_state_size": 8, "n_routed_experts": EXPERTS, "moe_intermediate_size": 24, "use_cache": False}
     sizes |= {"moe_shared_expert_intermediate_size": 24}
     model = load(save_base(tf.NemotronHForCausalLM(tf.NemotronHConfig(**TEXT | sizes)), lab.base))
     tinker, (mamba, moe) = Tinker(), (layer.mixer for layer in model.model.layers)
