@@ -44,52 +44,39 @@ class Lock:
         with suppress(OSError):  # it holds another run's files, or some that could not be removed
             self._folder.rmdir()
 
-    if sys.platform == "win32":
-
-        def _take(self) -> bool:
-            try:
-                self._path.unlink(missing_ok=True)  # fails while any process has the file open
-                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL)
-            except (PermissionError, FileExistsError):
-                return False
-            return True
-
-    else:
-
-        def _take(self) -> bool:
-            try:
-                descriptor, is_new = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
-            except FileExistsError:
-                descriptor, is_new = os.open(self._path, os.O_RDWR), False
-            try:
-                if not self._is_free(descriptor, is_new):
-                    return False
-                self._descriptor = os.dup(descriptor)
+    def _take(self) -> bool:
+        try:
+            descriptor, is_new = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+        except FileExistsError:
+            descriptor, is_new = os.open(self._path, os.O_RDWR), False
+        try:
+            if self._is_free(descriptor, is_new):
+                self._descriptor = descriptor
                 os.write(descriptor, f"{os.getpid():<10} {platform.node():<255}".encode())
-                return True
-            finally:
+        finally:
+            if self._descriptor is None:
                 os.close(descriptor)
+        return self._descriptor is not None
 
-        def _is_free(self, descriptor: int, is_new: bool) -> bool:
-            import fcntl
+    def _is_free(self, descriptor: int, is_new: bool) -> bool:
+        """Not by `FileLock`, which fails on a drive that answers ENOLCK, as NFS does without its lock daemon."""
+        from filelock import lock_descriptor
 
+        try:
+            return lock_descriptor(descriptor, blocking=False)
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+            return is_new or self._holder_is_dead()
+
+    def _holder_is_dead(self) -> bool:
+        process, _, machine = self._path.read_text("utf-8", "replace").strip().partition(" ")
+        is_here = process.isdecimal() and len(process) < 10 and machine.strip() == platform.node()
+        if is_here and sys.platform != "win32":
             try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                return False
-            except OSError as error:
-                if error.errno not in UNSUPPORTED:
-                    raise
-                return is_new or self._holder_is_dead()
-            return True
-
-        def _holder_is_dead(self) -> bool:
-            process, _, machine = self._path.read_text("utf-8", "replace").strip().partition(" ")
-            if process.isdecimal() and len(process) < 10 and machine.strip() == platform.node():
-                try:
-                    os.kill(int(process), 0)  # signal 0 only asks whether it exists
-                except ProcessLookupError:
-                    return True
-                except PermissionError:  # it exists, and is another user's
-                    pass
-            return time.time() - max(path.lstat().st_mtime for path in self._folder.rglob("*")) > SILENT_SECONDS
+                os.kill(int(process), 0)  # signal 0 only asks whether it exists, except on Windows
+            except ProcessLookupError:
+                return True
+            except PermissionError:  # it exists, and is another user's
+                pass
+        return time.time() - max(path.lstat().st_mtime for path in self._folder.rglob("*")) > SILENT_SECONDS
