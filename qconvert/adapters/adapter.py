@@ -35,6 +35,7 @@ class Adapter:
     files: tuple[InputFile, ...]
     settings: Settings
     edits: Edits
+    place: Location | None = None  # where it was found; set by `open_adapter_at`
 
 
 def is_adapter(folder: Path) -> bool:
@@ -47,7 +48,7 @@ def is_adapter(folder: Path) -> bool:
 def open_adapter_at(place: Location) -> Adapter:
     if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
         place.repo.fetch(name)
-    return open_adapter(place.folder, place.label)
+    return replace(open_adapter(place.folder, place.label), place=place)
 
 
 def open_adapter(folder: Path, label: str) -> Adapter:

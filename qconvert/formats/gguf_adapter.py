@@ -29,7 +29,10 @@ _TILE_WEIGHTS = 1 << 17  # small enough to stay in cache
 _CAST_ERROR = (2**-8, 2**-25)  # half a step: bfloat16's, relative, and that of float16's smallest numbers
 _MERGE_INSTEAD = "leave out `--adapter-only` to merge the adapter into a whole model"
 # llama.cpp loads a LoRA for these and never applies it.
-_NEVER_APPLIED = ("per_layer_token_embd.weight", "per_layer_model_proj.weight", "position_embd.weight", "conv1d.weight")
+_NEVER_APPLIED = (
+    "per_layer_token_embd.weight", "per_layer_model_proj.weight", "position_embd.weight", "conv1d.weight",
+    "cls.output.weight",  # a reranker's head
+)  # fmt: skip
 
 
 def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[str] = ()) -> dict[str, Tensor]:
