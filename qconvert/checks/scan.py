@@ -1,11 +1,11 @@
-"""Reading every stored value, to find NaN and infinity."""
+"""Reading every stored value, to find NaN, infinity and the zeros of an unfinished download."""
 
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from qconvert.dtypes import NUMPY_TYPES, block_layout
-from qconvert.errors import Problem, fold_names
+from qconvert.errors import Problem, Refusal, fold_names
 from qconvert.formats.stored import Stored
 from qconvert.kernels.finite import all_finite
 from qconvert.reports import Progress
@@ -39,7 +39,12 @@ def scan(tensors: Mapping[str, Stored], threads: int | None, progress: Progress 
             faulty[name] = None
         if progress:
             progress(done := done + end - begin, total)
-    problems = []
+    problems: list[Problem] = []
+    for file in dict.fromkeys(tensor.file for tensor in tensors.values()):
+        try:
+            file.check_finished()
+        except Refusal as refused:
+            problems += refused.problems
     if plain := [name for name in faulty if tensors[name].dtype in NUMPY_TYPES]:
         hint = "if they overflowed float16, write bf16 instead; if training diverged, use an earlier checkpoint"
         symptom = "probability tensor contains either `inf`, `nan` or element < 0"

@@ -30,7 +30,7 @@ from qconvert.formats.gguf_values import (
     Encoded,
 )
 from qconvert.formats.gguf_writer import part_name
-from qconvert.formats.stored import InputFile, Stored
+from qconvert.formats.stored import InputFile, Stored, spans_of
 from qconvert.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_within
 
 # Gemma 4's vocabulary, the largest in use, has 1.3 million elements. Stacked experts keep tensors to a few thousand.
@@ -176,6 +176,7 @@ def _read_file(path: Path) -> Gguf:
         expected += tensor.nbytes + -tensor.nbytes % alignment
     if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > file.size:
         raise _truncated(file, f"{end:,} bytes")
+    file.watch(spans_of(tensors))
     return Gguf(Metadata(encoded), tensors, (file,))
 
 

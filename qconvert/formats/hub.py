@@ -4,7 +4,7 @@ import json
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -22,6 +22,7 @@ from qconvert.formats.hub_requests import Answer, NotTheHub, ask
 from qconvert.formats.json_file import open_input
 from qconvert.formats.location import run_folder
 from qconvert.formats.stored import InputFile
+from qconvert.formats.unfinished import Span
 from qconvert.publish import require_space
 from qconvert.warning import warn
 
@@ -222,6 +223,7 @@ class HubFile(InputFile):
         self.path, self.size = path, repo.size(path)
         self.modified = time.time_ns()
         self._repo, self._local, self._lock = repo, False, threading.Lock()
+        self._spans: Sequence[Span] = ()
         self._start = repo.first_bytes(path, _FIRST_RANGE)
         if _FIRST_RANGE < (end := 8 + int.from_bytes(self._start[:8], "little")) <= 8 + limits.HEADER_BYTES:
             self._start = repo.first_bytes(path, end)
@@ -238,6 +240,7 @@ class HubFile(InputFile):
             if whole.size != self.size or whole.read(0, len(self._start)) != self._start:
                 message = f"`{self.path.name}` of `{self._repo.id}` arrived different from what the hub announced"
                 raise refusal("input-changed", message, f"delete `{self.path.resolve()}`, then run again")
+            whole.watch(self._spans)
             self._whole, self._local = whole, True
 
     def read_into(self, offset: int, out: Bytes) -> None:
@@ -246,6 +249,13 @@ class HubFile(InputFile):
         else:
             self.fetch()
             self._whole.read_into(offset, out)
+
+    def watch(self, spans: Sequence[Span]) -> None:
+        self._spans = spans
+
+    def check_finished(self) -> None:
+        if self._local:
+            self._whole.check_finished()
 
     def check_unchanged(self) -> None:
         if self._local:

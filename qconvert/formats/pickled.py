@@ -12,7 +12,7 @@ from qconvert import limits
 from qconvert.dtypes import NUMPY_TYPES, Bytes
 from qconvert.errors import refusal
 from qconvert.formats.safetensors import check_shape
-from qconvert.formats.stored import InputFile, Stored
+from qconvert.formats.stored import InputFile, Stored, spans_of
 
 _TYPES = {f"torch.{element.name}": name for name, element in NUMPY_TYPES.items()}
 # torch's restricted unpickler reports damage with whatever its next step happens to raise.
@@ -52,7 +52,9 @@ def read_pickle(path: Path) -> dict[str, Stored]:
         message = f"`{path}` is damaged, or holds more than tensors and could run code when loaded"
         raise refusal("bad-pickle", message, _SAVE_AGAIN) from error
     except _DAMAGE as error:
-        raise refusal("bad-pickle", f"`{path}` is cut short, or is not a file that torch saved", _SAVE_AGAIN) from error
+        raise refusal(
+            "bad-pickle", f"`{path}` is cut short or unfinished, or is not a file that torch saved", _SAVE_AGAIN
+        ) from error
     if not isinstance(state, dict) or not all(_is_weight(torch, *item) for item in state.items()):
         raise refusal("bad-pickle", f"`{path}` is not a plain dict of names and tensors", "save with `save_pretrained`")
     limits.require_within(len(state), limits.TENSORS, f"the number of tensors in `{path}`")
@@ -69,6 +71,7 @@ def read_pickle(path: Path) -> dict[str, Stored]:
         else:
             offset = file.hold(tensor.detach().reshape(-1).contiguous().view(torch.uint8).numpy())
         tensors[name] = Stored(file, offset, tensor.shape, _TYPES[str(tensor.dtype)])
+    file.watch([span for span in spans_of(tensors) if span.end <= file.size])
     return tensors
 
 

@@ -13,7 +13,7 @@ from qconvert import limits
 from qconvert.dtypes import NUMPY_TYPES, block_layout
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, parse_object
-from qconvert.formats.stored import InputFile, Stored
+from qconvert.formats.stored import InputFile, Stored, spans_of
 from qconvert.plan import Entry, WeightFile
 
 _FETCH_AGAIN = "download, copy or save the file again"
@@ -44,7 +44,9 @@ def read_header(source: Path | InputFile) -> tuple[dict[str, Stored], dict[str, 
         raise _truncated(file, end)
     if end < file.size:
         raise _damaged(file, f"{file.size - end:,} bytes follow the last tensor")
-    return dict(tensors), metadata
+    stored = dict(tensors)
+    file.watch(spans_of(stored))
+    return stored, metadata
 
 
 def weight_file(name: str, entries: Iterable[Entry], metadata: Mapping[str, str], variant: str = "") -> WeightFile:

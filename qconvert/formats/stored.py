@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.dtypes import NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
-from qconvert.errors import Refusal, refusal
+from qconvert.errors import Refusal, fold_names, refusal
+from qconvert.formats.unfinished import GapFinder, Span
 from qconvert.memory import scratch
 from qconvert.recipe import HALVES, KINDS, Recipe, in_sequence
 from qconvert.tensor import Tensor
@@ -21,6 +22,8 @@ _FEW_VALUES = 1 << 14  # not worth loading a kernel for
 
 class InputFile:
     """A file that is open for reading from any thread, until nothing refers to it."""
+
+    _gaps: GapFinder | None = None
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -32,8 +35,14 @@ class InputFile:
         self._lock = threading.Lock()
         status = os.fstat(self._file.fileno())
         self.size, self.modified = status.st_size, status.st_mtime_ns
+        self._is_sparse = hasattr(status, "st_blocks") and 512 * status.st_blocks < self.size / 2
 
     def read_into(self, offset: int, out: Bytes) -> None:
+        self._read_all(offset, out)
+        if self._gaps:
+            self._gaps.notice(offset, out)
+
+    def _read_all(self, offset: int, out: Bytes) -> None:
         rest = out.data
         while rest:
             try:
@@ -56,10 +65,38 @@ class InputFile:
     def fetch(self) -> None:
         """Make the file local, if it is still on the hub."""
 
+    def watch(self, spans: Sequence[Span]) -> None:
+        """Refuse an unfinished download, as far as a few probes show it, and look for its zeros in all later reads."""
+        gaps = GapFinder(spans)
+        is_blank = gaps.is_blank(self._read_unwatched)
+        if is_blank and self._is_sparse:
+            return  # a header and a hole: a stand-in for a large model, since no download stops just there
+        self._gaps = gaps
+        gaps.probe(self._read_unwatched)
+        if not is_blank:  # or else judging it would take reading it all
+            self.check_finished()
+
+    def check_finished(self) -> None:
+        """Refuse the zeros of an unfinished download, if any were among the bytes read."""
+        if self._gaps and (gap := self._gaps.find(self._read_unwatched)):
+            stretch = f"its {gap.end - gap.begin:,} bytes from {gap.begin:,} on"
+            raise self.unfinished(f"{stretch} are zeros, in {fold_names(gap.names, limit=2)}")
+
+    def unfinished(self, sign: str) -> Refusal:
+        message = f"`{self.path}` looks like an unfinished download or copy: {sign}"
+        return refusal("unfinished-file", message, "let the download finish, or delete the file and fetch it again")
+
     def check_unchanged(self) -> None:
+        """After the last read."""
         status = os.fstat(self._file.fileno())
         if (status.st_size, status.st_mtime_ns) != (self.size, self.modified):
             raise self._changed()
+        self.check_finished()
+
+    def _read_unwatched(self, offset: int, size: int) -> bytes:
+        out = np.empty(size, np.uint8)
+        self._read_all(offset, out)
+        return out.tobytes()
 
     def _read_some(self, offset: int, out: memoryview) -> int:
         if hasattr(os, "preadv"):
@@ -123,3 +160,7 @@ class Stored(Tensor):
             widen(data, self.dtype, out)
         else:
             out.reshape(-1)[:] = as_floats(data, self.dtype)
+
+
+def spans_of(tensors: Mapping[str, Stored]) -> list[Span]:
+    return [Span(t.offset, t.offset + t.nbytes, name, tuple(t.shape), t.dtype) for name, t in tensors.items()]

@@ -45,8 +45,11 @@ def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
     """A text file without its BOM, and with line ends as transformers reads them."""
     file = open_input(path)
     limits.require_within(file.size, limit, f"the size of `{path}`")
+    content = file.read(0, file.size)
+    if content.endswith(bytes(8)):
+        raise file.unfinished("it ends in zeros")
     try:
-        return io.TextIOWrapper(io.BytesIO(file.read(0, file.size)), "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise refusal("bad-text", f"`{path}` is not UTF-8 text", "save it again as UTF-8") from error
 
