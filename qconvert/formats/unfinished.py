@@ -78,9 +78,13 @@ class GapFinder:
             self._spots = {place for place in places if not any(read(place, _SHORTEST_TAIL))}
 
     def is_blank(self, read: Read) -> bool:
-        """Whether every matrix starts with zeros."""
-        matrices = (span for span in self._spans if len(span.shape) > 1)
-        return not any(any(read(span.begin, min(_SHORTEST_TAIL, span.end - span.begin))) for span in matrices)
+        """Whether every matrix starts with one value over and over, as in a model made by hand for a test."""
+        for span in self._spans:
+            if len(span.shape) > 1:
+                start = read(span.begin, min(_SHORTEST_TAIL, span.end - span.begin))
+                if start[span.value_bytes :] != start[: -span.value_bytes]:
+                    return False
+        return True
 
     def notice(self, offset: int, data: Bytes) -> None:
         """Look at bytes that were just read: at one word of each page, and at eight if one of those is zero."""
@@ -115,10 +119,11 @@ class GapFinder:
         spans = self._spans[first : bisect.bisect_left(self._spans, end, key=lambda span: span.begin)]
         if not spans:
             return []
-        if is_tail:
-            # A file of nothing but zeros is more often a stand-in than a download, so it takes more.
-            is_damage = _wipes_matrices(spans, begin, 4 if begin == self._begin else 2)
-            is_damage = is_damage or _cuts_a_row(read, spans[0], begin, -1)
+        if begin == self._begin and is_tail:
+            is_damage = _wipes_matrices(spans, begin, 4)
+        elif is_tail:
+            is_damage = _cuts_a_row(read, spans[0], begin, -1)
+            is_damage = is_damage or (_wipes_matrices(spans, begin, 2) and not self.is_blank(read))
         else:
             # Within a row or two, it may be a block of a block-sparse or block-diagonal matrix.
             edges = ((spans[0], begin, -1), (spans[-1], end, 1))
@@ -150,6 +155,8 @@ def _pieces(read: Read, start: int, limit: int) -> Iterator[Bytes]:
 
 def _wipes_matrices(spans: Sequence[Span], begin: int, least: int) -> bool:
     """Whether zeros from `begin` on take rows from `least` matrices, and all of one that never starts as zeros."""
+    if spans[-1].end - begin < _PAGE:
+        return False
     matrices = [span for span in spans if len(span.shape) > 1 and span.end - begin >= span.row_bytes]
     wiped = (span.name for span in matrices if span.begin >= begin)
     return len(matrices) >= least and any(_WEIGHT.search(name) and not _STARTS_AS_ZEROS.search(name) for name in wiped)
