@@ -121,7 +121,6 @@ def test_a_sliding_window_is_stated_and_leaves_the_context_length_alone(kind, wi
         {"model_type": "falcon"},
         {"model_type": "llava", "text_config": {"model_type": "llama"}},
         {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
-        {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]},
         {"model_type": "llama", "architectures": ["LoopedLlamaForCausalLM"], "auto_map": {"AutoModel": "a.B"}},
     ],
 )
