@@ -11,11 +11,11 @@ from qconvert.formats.json_file import read_json
 from qconvert.tokenizer import Tokenizer
 from qconvert.warning import warn
 
-# Ollama 0.24 reads `pooling_type` for two architectures (model/models/qwen3/embed.go, and its copy of llama.cpp's
-# llama-model.cpp). For the rest it takes the last token, or has no code that embeds as the model was trained.
-_OLLAMA_POOLS = ("qwen2", "qwen3")
-_OLLAMA_CANNOT_EMBED = ("gemma3", "gemma4", "qwen35", "qwen35moe")
-_OLLAMA_IGNORES_ROPE_SCALING = ("qwen3",)
+# Ollama 0.24 obeys `pooling_type` only in its own Qwen3 code (model/models/qwen3/embed.go), which scales no RoPE.
+# Its copy of llama.cpp ignores the key and gives the last token's state, or for Qwen2 reads it and then aborts.
+# Its Gemma 3 embedder is EmbeddingGemma, and it loads no Gemma 4 or Qwen3.5 that has the key.
+_OLLAMA_POOLS = ("qwen3",)
+_OLLAMA_CANNOT_EMBED = ("qwen2", "gemma3", "gemma4", "qwen35", "qwen35moe")
 
 
 def for_serving(checkpoint: Checkpoint, model: GgufModel, tokenizer: Tokenizer) -> tuple[GgufModel, Tokenizer]:
@@ -73,7 +73,7 @@ def _ollama_fault(model: GgufModel) -> str | None:
         return "ignores the model's bidirectional attention, and so gives other vectors"
     if keys["pooling_type"] != pooled.LAST and architecture not in _OLLAMA_POOLS:
         return f"pools every `{architecture}` model by its last token, and so gives other vectors"
-    if architecture in _OLLAMA_IGNORES_ROPE_SCALING and keys.get("rope.scaling.factor", 1) != 1:
+    if architecture in _OLLAMA_POOLS and keys.get("rope.scaling.factor", 1) != 1:
         return f"ignores the RoPE scaling of a `{architecture}` embedding model, and so gives other vectors"
     return None
 

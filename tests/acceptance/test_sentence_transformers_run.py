@@ -46,9 +46,10 @@ def as_embedding_release(folder):
 
 
 def train(model, task, trainer_class, arguments_class, loss, columns, **arguments):
-    model.add_adapter(peft.LoraConfig(task_type=task, target_modules=["q_proj", "v_proj", "down_proj"]))
+    head = ["score"] if task == "SEQ_CLS" else None
+    model.add_adapter(peft.LoraConfig(task_type=task, target_modules=["v_proj", "down_proj"], modules_to_save=head))
     settings = arguments_class(
-        "run", max_steps=4, save_steps=4, learning_rate=3e-3, use_cpu=True, report_to="none", **arguments
+        "run", max_steps=4, save_steps=4, learning_rate=1e-2, use_cpu=True, report_to="none", **arguments
     )
     trainer_class(model, settings, datasets.Dataset.from_dict(columns), loss=loss).train()
     model.save_pretrained("adapter")

@@ -135,7 +135,7 @@ def test_a_lora_on_an_embedding_model_gives_pefts_vectors_by_every_route(base, t
         assert faults(path, adapters=[adapter]) == []
 
 
-@pytest.mark.parametrize(("kind", "mode"), [("qwen3", "mean"), ("qwen2", "mean"), ("mistral", "lasttoken")])
+@pytest.mark.parametrize(("kind", "mode"), [("qwen3", "mean"), ("mistral", "lasttoken")])
 def test_both_servers_pool_as_the_files_say(kind, mode, tmp_path, server):
     folder = copied(kind, tmp_path / "base")
     if kind == "mistral":
@@ -148,7 +148,7 @@ def test_both_servers_pool_as_the_files_say(kind, mode, tmp_path, server):
 
 @pytest.mark.parametrize(
     ("kind", "mode", "config"),
-    [("llama", "mean", {}), ("gemma3-text", "lasttoken", {}), ("qwen3", "cls", {"is_causal": False})],
+    [("llama", "mean", {}), ("qwen2", "lasttoken", {}), ("qwen3", "cls", {"is_causal": False})],
 )
 def test_what_only_llama_server_computes_is_refused_for_ollama(kind, mode, config, tmp_path):
     folder = copied(kind, tmp_path / "base")
