@@ -53,6 +53,7 @@ def check_headers(subject: Subject, findings: Findings) -> None:
         findings.skipped.append("names, shapes, config and tokenizer: the faults above come first")
     if subject.bundle:
         findings.problems += modelfile.check_template(subject.bundle, subject.gguf)
+        findings.problems += modelfile.check_adapter(subject.bundle, subject.gguf)
     elif (owner := subject.model or subject.adapter) and (other := modelfile.find(owner.folder)):
         findings.skipped.append(f"the bundle that `{other.name}` describes: give that file's path")
     for companion in subject.companions:
@@ -94,6 +95,7 @@ def check_tokenizer(subject: Subject, findings: Findings, quick: bool) -> None:
         findings.problems += chat.check(facts, subject.bundle.values("PARAMETER", "stop") if subject.bundle else ())
     if facts and subject.bundle and subject.gguf:
         findings.problems += modelfile.check_bos(subject.bundle, subject.gguf, facts.bos)
+        findings.problems += modelfile.check_stops(subject.bundle, subject.gguf)
 
 
 def read_chat(subject: Subject, findings: Findings, quick: bool) -> "Chat | None":

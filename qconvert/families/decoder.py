@@ -176,8 +176,5 @@ def state_window(draft: Draft, window: int) -> None:
         draft.metadata["attention.sliding_window"] = window
 
 
-limit_context = state_window
-
-
 def _periodic(count: int, period: int) -> list[bool]:
     return [(index + 1) % period == 0 for index in range(count)]

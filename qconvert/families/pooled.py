@@ -17,6 +17,7 @@ from qconvert.tokenizer import load_tokenizer
 
 MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # `llama_pooling_type`
 RANKING_ARCHITECTURES = ("qwen3",)  # those of ours for which llama.cpp loads `cls.output`
+_BIDIRECTIONAL_ARCHITECTURES = ("llama", "mistral3", "qwen2", "qwen3", "qwen3moe")  # no local or recurrent layers
 
 _POOLING_TYPES = {"mean": MEAN, "cls": CLS, "lasttoken": LAST}
 # sentence-transformers once saved a flag for each mode, and now saves `pooling_mode`.
@@ -76,7 +77,7 @@ def add_pooling(checkpoint: Checkpoint, task: Task, architecture: str, draft: Dr
         draft.metadata["classifier.output_labels"] = ["yes", "no"]
         draft.put("cls.output.weight", _two_logits(head, rows))
     if not _is_causal(checkpoint, task):
-        _attend_both_ways(draft)
+        _attend_both_ways(architecture, draft)
 
 
 def _refuse_other_modules(task: Task) -> None:
@@ -162,10 +163,10 @@ def _is_causal(checkpoint: Checkpoint, task: Task) -> bool:
     return True
 
 
-def _attend_both_ways(draft: Draft) -> None:
+def _attend_both_ways(architecture: str, draft: Draft) -> None:
     # With last-token pooling, llama-server reuses the states of a prefix that an earlier text shared.
     if draft.metadata["pooling_type"] not in (MEAN, CLS):
         raise cannot_write("`is_causal` is false, which llama.cpp computes only with mean or CLS pooling")
-    if any(key.startswith(("attention.sliding_window", "ssm.")) for key in draft.metadata):
-        raise cannot_write("`is_causal` is false, which llama.cpp computes only if every layer has full attention")
+    if architecture not in _BIDIRECTIONAL_ARCHITECTURES:
+        raise cannot_write(f"`is_causal` is false, which qconvert cannot write for a `{architecture}` model")
     draft.metadata["attention.causal"] = False

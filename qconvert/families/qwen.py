@@ -51,7 +51,7 @@ def _begin(config: Config, draft: Draft) -> tuple[Draft, Attention]:
     body, attention = decoder.begin(config, draft)
     rope.write(rope.parameters(config), draft, attention.head_size)
     if config.flag("use_sliding_window") and _has_sliding_layers(config):
-        decoder.limit_context(draft, config.optional_size("sliding_window"))
+        decoder.state_window(draft, config.optional_size("sliding_window"))
     return body, attention
 
 

@@ -224,17 +224,15 @@ def test_verify_fails_an_embedding_model_that_was_written_for_chat(base, tmp_pat
     assert faults(path, adapters=[adapter]) == ["wrong-pooling"]
 
 
-def test_verify_fails_a_folder_with_the_bases_dense_module_and_prompts(base, tmp_path):
-    adapter = tmp_path / "adapter"
-    adapt(load(base), adapter, "FEATURE_EXTRACTION")
-    for folder in (base, adapter):
-        write_modules(folder, pools("mean") | {"Dense": {}}, {"prompts": {"query": folder.name}})
-        save_file({"linear.weight": torch.randn(8, 256)}, folder / "3_Dense" / "model.safetensors")
-    qconvert.merge(adapter, dtype="f32", output="merged")
-    assert faults("merged", adapters=[adapter]) == []
-    for name, path in module_files([base]).items():
-        shutil.copy(path, tmp_path / "merged" / name)
-    assert faults("merged", adapters=[adapter]) == ["wrong-modules", "wrong-modules"]
+def test_verify_fails_an_embedding_model_without_its_end_token(base):
+    write_modules(base, pools("lasttoken"))
+    path = convert(base)
+    set_frame(base, f"$A {END}")
+    messages = [found.message for found in qconvert.verify(path, base=base).findings]
+    assert [message.split("`")[1] for message in messages] == [
+        "tokenizer.ggml.add_eos_token",
+        "tokenizer.ggml.eos_token_id",
+    ]
 
 
 def test_a_module_outside_the_folder_is_refused(tmp_path):
