@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qconvert import families
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from qconvert.errors import Refusal
 from qconvert.families import gemma3_projector, gemma4_projector, gemma4_unified_projector, qwen35_projector
 from tests.families.editing import edited, refused
@@ -85,7 +85,7 @@ def as_first_phi3(text):
     + [("gemma4-ple", as_first_gemma4), ("gemma3", lambda text: text.update(hidden_size=256.0))],
 )
 def test_older_spellings_give_the_same_model(kind, rewrite):
-    checkpoint = open_model(tiny.model(kind).float, {})
+    checkpoint = open_model(tiny.model(kind).float, Inputs())
     older = edited(checkpoint)
     rewrite(older.text_config)
     want, got = families.convert(checkpoint), families.convert(older)
@@ -96,7 +96,7 @@ def test_older_spellings_give_the_same_model(kind, rewrite):
 
 
 def test_sparse_config_takes_the_class_defaults_and_says_so():
-    checkpoint = open_model(tiny.model("gemma3", head_dim=256, query_pre_attn_scalar=256).float, {})
+    checkpoint = open_model(tiny.model("gemma3", head_dim=256, query_pre_attn_scalar=256).float, Inputs())
     sparse = edited(checkpoint, rope_scaling={"rope_type": "linear", "factor": 8.0})
     for key in ("head_dim", "query_pre_attn_scalar", "rope_parameters", "layer_types", "rms_norm_eps"):
         del sparse.text_config[key]
@@ -110,7 +110,7 @@ def test_sparse_config_takes_the_class_defaults_and_says_so():
 @pytest.mark.parametrize(("kind", "window"), [("mistral", 1024), ("phi3", 2047), ("qwen2", 512)])
 def test_a_sliding_window_is_stated_and_leaves_the_context_length_alone(kind, window):
     changes = {"sliding_window": window, "use_sliding_window": True, "max_window_layers": 1, "layer_types": None}
-    model = families.convert(edited(open_model(tiny.model(kind).float, {}), **changes))
+    model = families.convert(edited(open_model(tiny.model(kind).float, Inputs()), **changes))
     assert model.metadata[f"{model.architecture}.context_length"] > window
     assert model.metadata[f"{model.architecture}.attention.sliding_window"] == window
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 
 import qconvert
 from qconvert import families, views
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from tests.families.editing import edited, refused
 from tests.support import tiny
 from tests.support.references import run_llama
@@ -54,13 +54,13 @@ def test_llama_cpp_takes_a_sound(tmp_path):
 @pytest.mark.parametrize("kind", ["gemma3", "gemma4-ple", "gemma4-unified", "qwen35"])
 def test_the_projector_holds_the_towers_update(kind):
     model = tiny.model(kind)
-    merged = open_model(model.tower_adapter, {})
-    before, after = families.projector(open_model(model.nf4, {})).tensors, families.projector(merged).tensors
+    merged = open_model(model.tower_adapter, Inputs())
+    before, after = families.projector(open_model(model.nf4, Inputs())).tensors, families.projector(merged).tensors
     changed = [name for name in after if not np.array_equal(after[name].array(), before[name].array())]
     factors = load_file(model.tower_adapter / "adapter_model.safetensors")
     assert len(changed) == len(families.tower_updates(merged)) == len(factors) // 2
     assert all(after[name].parts for name in changed)
-    assert families.tower_updates(open_model(model.adapter, {})) == []
+    assert families.tower_updates(open_model(model.adapter, Inputs())) == []
 
 
 def gemma3_with(folder, extra, **settings):
@@ -69,7 +69,7 @@ def gemma3_with(folder, extra, **settings):
     save_file(load_file(adapter / "adapter_model.safetensors") | extra, adapter / "adapter_model.safetensors")
     config = json.loads((adapter / "adapter_config.json").read_text())
     (adapter / "adapter_config.json").write_text(json.dumps(config | settings))
-    return open_model(adapter, {})
+    return open_model(adapter, Inputs())
 
 
 def test_a_lora_that_no_image_reached_is_skipped_and_reported(tmp_path):
@@ -83,7 +83,7 @@ def test_a_lora_that_no_image_reached_is_skipped_and_reported(tmp_path):
 
 @pytest.mark.parametrize("step", [0, 0.25])
 def test_a_module_trained_whole_counts_if_its_values_differ(step, tmp_path):
-    base = open_model(tiny.model("gemma3").nf4, {}).tensors
+    base = open_model(tiny.model("gemma3").nf4, Inputs()).tensors
     names = [name for name in base if name.startswith("multi_modal_projector.")]
     saved = {f"base_model.model.model.{name}": base[name].array() + np.float32(step) for name in names}
     checkpoint = gemma3_with(tmp_path / "adapter", saved, modules_to_save=["multi_modal_projector"])
@@ -91,13 +91,13 @@ def test_a_module_trained_whole_counts_if_its_values_differ(step, tmp_path):
 
 
 def test_unlimited_clipping_stays_finite():
-    checkpoint = edited(open_model(tiny.model("gemma4-ple").float, {}))
+    checkpoint = edited(open_model(tiny.model("gemma4-ple").float, Inputs()))
     checkpoint.tensors["model.audio_tower.layers.0.self_attn.post.input_min"] = views.constant(-np.inf)
     assert families.projector(checkpoint).tensors["a.blk.0.attn_out.input_min"].array() == [np.finfo("f4").min]
 
 
 def test_a_damaged_tower_stops_only_the_projector():
-    checkpoint = edited(open_model(tiny.model("qwen35").float, {}))
+    checkpoint = edited(open_model(tiny.model("qwen35").float, Inputs()))
     del checkpoint.tensors["model.visual.merger.norm.bias"]
     assert families.convert(checkpoint).tensors
     assert [problem.check for problem in refused(families.projector, checkpoint)] == ["missing-tensor"]
@@ -105,13 +105,13 @@ def test_a_damaged_tower_stops_only_the_projector():
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3-text", "mistral3"])
 def test_models_without_a_projector(kind):
-    checkpoint = open_model(tiny.model(kind).float, {})
+    checkpoint = open_model(tiny.model(kind).float, Inputs())
     assert not families.has_projector(checkpoint.config)
     assert [problem.check for problem in refused(families.projector, checkpoint)] == ["no-projector"]
 
 
 def test_image_statistics_come_from_the_latest_processor(tmp_path):
-    checkpoint = open_model(tiny.model("gemma4").float, {})
+    checkpoint = open_model(tiny.model("gemma4").float, Inputs())
     assert [p.check for p in refused(families.projector, replace(checkpoint, folder=tmp_path))] == ["missing-file"]
     trained = replace(checkpoint, adapter_folders=(tmp_path,))
     assert families.projector(trained).metadata["clip.vision.image_mean"] == [0.5, 0.4, 0.3]

@@ -7,14 +7,14 @@ import pytest
 import transformers
 
 from qconvert import families, views
-from qconvert.commands.inputs import open_model
+from qconvert.commands.inputs import Inputs, open_model
 from qconvert.lowrank import Merged
 from tests.families.editing import edited, refused
 from tests.support import tiny
 
 
 def opened(kind, **text_config):
-    return edited(open_model(tiny.model(kind).float, {}), **text_config)
+    return edited(open_model(tiny.model(kind).float, Inputs()), **text_config)
 
 
 def shapes(checkpoint):
@@ -90,7 +90,7 @@ def test_experts_as_transformers_holds_them_in_memory(kind, tmp_path):
     folder = tiny.model(kind).float
     model = getattr(transformers, tiny.KINDS[kind].model_class).from_pretrained(folder)
     model.save_pretrained(tmp_path, save_original_format=False)
-    fused, split = open_model(tmp_path, {}), open_model(folder, {})
+    fused, split = open_model(tmp_path, Inputs()), open_model(folder, Inputs())
     assert any(name.endswith("gate_up_proj") for name in fused.tensors.keys() - split.tensors.keys())
     assert_same(split, fused)
 
@@ -137,9 +137,9 @@ def test_the_draft_layer_is_left_out():
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma4-moe", "qwen35-moe", "gpt2"])
 def test_every_matrix_keeps_its_base_and_update(kind):
     model = tiny.model(kind)
-    base = families.convert(open_model(model.nf4, {})).tensors
+    base = families.convert(open_model(model.nf4, Inputs())).tensors
     changed = 0
-    for name, tensor in families.convert(open_model(model.adapter, {})).tensors.items():
+    for name, tensor in families.convert(open_model(model.adapter, Inputs())).tensors.items():
         if not np.array_equal(tensor.array(), base[name].array()):
             np.testing.assert_array_equal(tensor.parts.base.array(), base[name].array())
             np.testing.assert_allclose(tensor.parts.update.array(), tensor.array() - base[name].array(), atol=1e-6)
