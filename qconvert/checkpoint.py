@@ -29,6 +29,24 @@ class Checkpoint:
     adapter_labels: tuple[str, ...] = ()
     unmerged: dict[str, Tensor] | None = None  # the tensors before any adapter was merged
     notes: tuple[str, ...] = ()  # lines for the closing summary
+    # For each adapter's folder, the other folders of its run with their labels, the least specific first.
+    run_folders: dict[Path, dict[Path, str]] = field(default_factory=dict)
+    trained_settings: tuple[str, ...] = ()  # the keys of `config` that training changed
+    new_tokens: tuple[str, ...] = ()  # special tokens that training added, and that no tokenizer's files may list
+    unused_pad: int | None = None  # a pad token that training added without a row
+    adapter_value_head: Path | None = None
+
+    @property
+    def side_folders(self) -> list[Path]:
+        """Wherever tokenizers, processors and the like may be. Later folders win."""
+        runs = ((*self.run_folders.get(folder, ()), folder) for folder in self.adapter_folders)
+        return [self.folder, *(folder for run in runs for folder in run)]
+
+    def label_of(self, folder: Path) -> str:
+        """One of `side_folders`, as the user knows it."""
+        labels = {inner: label for run in self.run_folders.values() for inner, label in run.items()}
+        labels |= dict(zip(self.adapter_folders, self.adapter_labels, strict=False))
+        return labels.get(folder, self.label)
 
     @property
     def text_config(self) -> dict[str, Any]:

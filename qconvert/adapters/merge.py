@@ -8,11 +8,15 @@ from qconvert import views
 from qconvert.adapters import structure
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.bind import Binder
+from qconvert.adapters.contents import Contents, survey, with_trained_weights
 from qconvert.adapters.dora import DoraMerged, DoraUpdate
 from qconvert.adapters.draft import Draft, Term
 from qconvert.adapters.factors import total
 from qconvert.adapters.record import with_record
 from qconvert.adapters.replace import replace_rows, replace_tensors
+from qconvert.adapters.tokens import match_tokens_to_rows
+from qconvert.adapters.trained_config import apply_trained_config
+from qconvert.adapters.trainers import records
 from qconvert.adapters.vocabulary import Vocabulary
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import refusal
@@ -28,8 +32,11 @@ def merge_adapters(
     if not adapters:
         return checkpoint
     metadata = with_record(checkpoint, adapters, weights)
+    surveys = [survey(adapter) for adapter in adapters]
+    adapters = list(map(with_trained_weights, adapters, surveys))
     draft = Draft(checkpoint)
     structure.replicate_layers(draft, adapters)
+    settings = apply_trained_config(draft, checkpoint.folder, list(zip(adapters, surveys, strict=True)))
     heads = [name for adapter in adapters for name in structure.fit_classifier(draft, adapter)]
 
     vocabulary = Vocabulary(draft)
@@ -41,15 +48,14 @@ def merge_adapters(
         if weight != 1 and (adapter.edits.tokens or any(saved.trained for saved in adapter.edits.saved)):
             draft.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
     draft.refuse_faults()
-    for adapter in adapters:
-        vocabulary.require_rows_for_tokens(checkpoint.folder, adapter)
+    rows = draft.tensors[vocabulary.embedding].rows if vocabulary.embedding else 0
     heads += vocabulary.settle()
 
     for name, terms in draft.terms.items():
         draft.tensors[name] = _merged(draft.tensors[name], terms)
     if heads:
         structure.add_backbone_prefix(draft, adapters, heads)
-    return replace(
+    merged = replace(
         checkpoint,
         config=draft.config,
         tensors=draft.tensors,
@@ -59,6 +65,30 @@ def merge_adapters(
         adapter_folders=(*checkpoint.adapter_folders, *(adapter.folder for adapter in adapters)),
         adapter_labels=(*checkpoint.adapter_labels, *(adapter.label for adapter in adapters)),
         notes=(*checkpoint.notes, *draft.notes),
+        trained_settings=(*checkpoint.trained_settings, *settings),
+    )
+    for contents in surveys:
+        merged = _with_contents(merged, contents)
+    return match_tokens_to_rows(merged, adapters, vocabulary.rows, rows) if rows else merged
+
+
+def _with_contents(merged: Checkpoint, contents: Contents) -> Checkpoint:
+    *others, own = contents.places
+    head = contents.value_head if contents.value_head and not records.is_ppo(contents) else None
+    if head and merged.adapter_value_head:
+        raise refusal("adapter-conflict", "more than one adapter has a value head", "keep it in only one of them")
+    tokens = tuple(records.new_tokens(contents))
+    shorter, longer = sorted((merged.new_tokens, tokens), key=len)
+    if longer[: len(shorter)] != shorter:
+        hint = "merge only adapters that were trained with the same tokenizer"
+        raise refusal("tokenizer-conflict", "the adapters' `args.json` add different tokens", hint)
+    used = [*contents.trained_files, *([head.name] if head else [])]
+    return replace(
+        merged,
+        run_folders=merged.run_folders | {own.folder: {place.folder: place.label for place in others}},
+        new_tokens=longer,
+        adapter_value_head=head or merged.adapter_value_head,
+        notes=(*merged.notes, *(f"`{name}` of `{own.label}` is used too" for name in used)),
     )
 
 

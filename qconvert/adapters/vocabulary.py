@@ -1,7 +1,6 @@
 """The input embedding and the output head, which may be one tensor and may have been resized."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 
@@ -9,7 +8,7 @@ from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.names import EMBEDDING_MODULES
-from qconvert.errors import Refusal, fold_names, refusal
+from qconvert.errors import Refusal, refusal
 from qconvert.tensor import same_end, same_values
 
 _EMBEDDINGS = (
@@ -40,7 +39,7 @@ _GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "Imag
 _MASKED_CLASSES = ("MaskedLM", "PreTraining")
 _SCALED_WHEN_TIED = ("t5", "longt5", "switch_transformers")  # these divide the head's input by the root of its width
 
-_KEEP_NEW_ROWS = (
+KEEP_NEW_ROWS = (
     "if the trained model is still loaded, save it with `save_embedding_layers=True`; "
     'otherwise train again with `modules_to_save=["embed_tokens", "lm_head"]`'
 )
@@ -116,21 +115,6 @@ class Vocabulary:
         draft.set_option("vocab_size", rows)
         draft.notes.append(f"the vocabulary was resized in training, from {self.rows:,} rows to {rows:,}")
 
-    def require_rows_for_tokens(self, base: Path, adapter: Adapter) -> None:
-        """PEFT does not notice the resize of a multimodal model, which only the adapter's tokenizer then shows."""
-        if not self.embedding or not any(adapter.folder.glob("*token*")):
-            return
-        from qconvert.tokenizer import added_tokens
-
-        rows = self._draft.tensors[self.embedding].rows
-        beyond = {i: token.text for i, token in added_tokens(base, [adapter.folder]).items() if i >= rows}
-        # Text-only Gemma 3 itself lists an image token that has no row.
-        if beyond and (new := sorted(beyond.keys() - added_tokens(base).keys())):
-            tokens = fold_names(beyond[index] for index in new)
-            message = f"training added {tokens} to the tokenizer, but their rows were never saved"
-            hint = f"{_KEEP_NEW_ROWS}; if training never used them, remove the tokenizer's files from the adapter"
-            raise refusal("new-tokens-unsaved", message, hint, expected=f"{new[-1] + 1:,} rows", found=f"{rows:,}")
-
     def settle(self) -> list[str]:
         """Keep the tie if training did. Returns the names of the tensors that untying added."""
         draft, added = self._draft, []
@@ -189,4 +173,4 @@ def missed_scale_refusal(method: str) -> Refusal:
 
 def unsaved_tokens(what: str, needed: int, saved: int) -> Refusal:
     message = f"training added tokens, but their rows of {what} were never saved"
-    return refusal("new-tokens-unsaved", message, _KEEP_NEW_ROWS, expected=f"{needed:,} rows", found=f"{saved:,}")
+    return refusal("new-tokens-unsaved", message, KEEP_NEW_ROWS, expected=f"{needed:,} rows", found=f"{saved:,}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from qconvert import packings
 from qconvert.adapters import Adapter, is_adapter, open_adapter_at
+from qconvert.adapters.contents import adapters_within, survey
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, modelfile
 from qconvert.checks.reports import Kind
@@ -122,7 +123,10 @@ def open_subject(source: Source) -> Subject:
     if CONFIG not in place.names() and not has_weights(place.names()):
         hint = "give a model's or adapter's folder, a GGUF file, or a folder with a Modelfile"
         raise refusal("not-a-model", f"`{label}` holds no model, adapter, GGUF or Modelfile", hint)
-    return open_folder(place)
+    subject = open_folder(place)
+    if subject.model:
+        subject.problems += adapters_within(place, subject.model.metadata)
+    return subject
 
 
 def open_folder(place: Location) -> Subject:
@@ -173,4 +177,9 @@ def _open_adapter(place: Location) -> Subject:
     except Refusal as refused:
         return Subject(place.label, "adapter", list(refused.problems))
     stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}
-    return Subject(place.label, "adapter", stored=stored, adapter=adapter)
+    subject = Subject(place.label, "adapter", stored=stored, adapter=adapter)
+    try:
+        survey(adapter)
+    except Refusal as refused:
+        subject.problems += refused.problems
+    return subject

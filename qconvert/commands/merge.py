@@ -11,12 +11,14 @@ from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.dtypes import float_type
 from qconvert.errors import Problem, refusal
+from qconvert.families.task import with_task_recorded
 from qconvert.formats.hf_output import default_dtype, is_gemma, parse_size, plan_weights
 from qconvert.formats.side_files import side_files
-from qconvert.keep.sidefile import plan_side_file
+from qconvert.keep.sidefile import plan_side_file, recall_update
 from qconvert.plan import Plan
 from qconvert.reports import Conversion, Progress
-from qconvert.tokenizer import load_tokenizer
+from qconvert.tokenizer import load_tokenizer, tokenizer_sources
+from qconvert.warning import warn
 
 
 @dataclass(frozen=True)
@@ -34,8 +36,9 @@ def merge(
     base: Source | None = None,
     adapters: Source | Sequence[Source] | None = None,
     weights: float | Sequence[float] | None = None,
-    simulate_nf4: bool = False,
-    double_quant: bool = False,
+    simulate_nf4: bool | None = None,
+    simulate_fp4: bool = False,
+    double_quant: bool | None = None,
     skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     dtype: str | None = None,
@@ -51,6 +54,7 @@ def merge(
 
     `dtype` is `bf16`, `f16` or `f32`, and defaults to the base's. `text_only` leaves out a multimodal model's towers.
     `keep_update` adds the small file that lets a later `gguf` or `ollama` keep the update through quantization.
+    Without it, values are also rounded to nearest, which loses part of a small update in 16 bits.
     """
     return _write_folder(model, "-merged", keep_update, locals())
 
@@ -62,8 +66,9 @@ def dequantize(
     base: Source | None = None,
     adapters: Source | Sequence[Source] | None = None,
     weights: float | Sequence[float] | None = None,
-    simulate_nf4: bool = False,
-    double_quant: bool = False,
+    simulate_nf4: bool | None = None,
+    simulate_fp4: bool = False,
+    double_quant: bool | None = None,
     skip_modules: Sequence[str] | None = None,
     output: Source | None = None,
     dtype: str | None = None,
@@ -87,6 +92,9 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
         hint = "use `bf16`, `f16` or `f32`; for a quantized model, run `qconvert gguf`"
         raise refusal("bad-option", f"`--dtype {dtype}` is not a float type", hint)
     checkpoint = open_model(model, gather(Inputs, arguments), text.text_config if text_only else None)
+    checkpoint = with_task_recorded(checkpoint)
+    if keep_update:
+        checkpoint = recall_update(checkpoint)
     stored_as = asked or default_dtype(checkpoint)
     if text_only:
         checkpoint = text.language_model(checkpoint)
@@ -100,12 +108,13 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
 
     notes = [*report.notes, *tokenizer.notes]
     if stored_as == "F16" and is_gemma(checkpoint):
-        notes.append("Gemma overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
+        warn("Gemma overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
     if suffix == "-merged" and not checkpoint.adapter_folders:
         notes.append("no adapter was given, so nothing was merged; name one with `--adapter`")
     if not tokenizer.files.keys() - {"generation_config.json"}:
-        notes.append("the inputs have no tokenizer files, so the folder has none")
-    return replace(report, notes=notes)
+        warn("the inputs have no tokenizer files, so the folder has none")
+    tokenizer_from, template_from = tokenizer_sources(checkpoint, tokenizer)
+    return replace(report, notes=notes, tokenizer_from=tokenizer_from, template_from=template_from)
 
 
 def _check(folder: Path) -> Iterable[Problem]:

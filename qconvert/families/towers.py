@@ -30,7 +30,7 @@ def image_statistics(checkpoint: Checkpoint) -> dict[str, list[float]]:
 
 def _image_processor(checkpoint: Checkpoint) -> Config:
     """The settings that were saved last. transformers 5 nests them in the processor's file, and prefers that."""
-    for folder in (*reversed(checkpoint.adapter_folders), checkpoint.folder):
+    for folder in reversed(checkpoint.side_folders):
         nested, alone = folder / "processor_config.json", folder / "preprocessor_config.json"
         if nested.exists() and "image_processor" in (values := read_json(nested)):
             return Config(values, file=nested.name).section("image_processor", {})

@@ -2,11 +2,13 @@
 
 import os
 import re
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, TypeAlias
 
 from qconvert.errors import fold_names, refusal
+from qconvert.formats.json_file import open_input
 
 if TYPE_CHECKING:
     from qconvert.formats.hub import Repo
@@ -17,7 +19,7 @@ _PART = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"({_PART}(?:/{_PART})?)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
 _TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
 # transformers' Trainer writes `checkpoint-N`, and pushes `last-checkpoint`. Scripts add such as `checkpoint-final`.
-_CHECKPOINT = re.compile(r"checkpoint[-_]\w+|(last|final|best)[-_]checkpoint")
+_CHECKPOINT = re.compile(r"checkpoint[-_]([0-9]+|last|latest|final|best)|(last|final|best)[-_]checkpoint")
 _CONFIGS = ("adapter_config.json", "config.json")
 _WEIGHT_FILE = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|adapters\.safetensors")
 
@@ -28,10 +30,53 @@ class Location:
     folder: Path
     repo: "Repo | None" = None  # set if weights may have to be downloaded into `folder`
     notes: tuple[str, ...] = ()
+    is_within: bool = False  # whether the user named the folder above
 
     def names(self) -> set[str]:
         """Of its files, whether downloaded yet or not."""
         return {path.name for path in self.folder.glob("*")} | (self.repo.names if self.repo else set())
+
+    def files(self) -> set[str]:
+        """The names of the files directly in it, without hidden ones."""
+        return {name for name in self._entries() if not name.endswith("/")}
+
+    def subfolders(self) -> set[str]:
+        return {name.removesuffix("/") for name in self._entries() if name.endswith("/")}
+
+    def relative(self, name: str) -> "Location":
+        """A folder in this one, or `..`. It need not exist."""
+        if name != "..":
+            return self.at(self.folder / name)
+        is_plain = self.folder.name not in ("", "..")
+        return self.at(self.folder.parent if is_plain else self.folder.resolve().parent)
+
+    def at(self, folder: Path) -> "Location":
+        """Another folder on the same disk, or in the same repository."""
+        if not self.repo:
+            return Location(str(folder), folder)
+        name, at, revision = self.label.partition("@")
+        path = os.path.normpath(os.path.join(name, os.path.relpath(folder, self.folder)))
+        return Location(Path(path).as_posix() + at + revision, folder, self.repo)
+
+    def fetch(self, name: str) -> Path:
+        return self.repo.fetch(self.folder / name) if self.repo else self.folder / name
+
+    def first_bytes(self, name: str, count: int) -> bytes:
+        path = self.folder / name
+        if self.repo and not path.exists():
+            return self.repo.first_bytes(path, count)
+        file = open_input(path)
+        return file.read(0, min(file.size, count))
+
+    def _entries(self) -> set[str]:
+        """A folder's name ends with `/`."""
+        names: set[str] = set()
+        with suppress(OSError, ValueError):  # no such folder, or one above the repository's root
+            if self.repo:
+                names = {"".join(name.partition("/")[:2]) for name in self.repo.names_under(self.folder)}
+            else:
+                names = {path.name + "/" * os.path.isdir(path) for path in self.folder.iterdir()}
+        return {name for name in names if not name.startswith(".")}
 
 
 def locate(source: Source, revision: str | None = None) -> Location:
@@ -53,16 +98,24 @@ def locate(source: Source, revision: str | None = None) -> Location:
     if revision and not match[3]:
         return locate(f"{label}@{revision}")
     repo = Repo(match[1], match[3], match[2].lstrip("/"))
-    return Location(label, repo.folder, repo, tuple(repo.notes))
+    place = Location(label, repo.folder, repo, tuple(repo.notes))
+    if last := _last_step_of_stopped_run(place):
+        return replace(locate(last.label), notes=last.notes)
+    return place
 
 
 def run_folder(adapter_folder: Path) -> Path | None:
     """The run's folder above a checkpoint. PEFT saves an adapter that has a name one folder deeper."""
     for folder in (adapter_folder, adapter_folder.resolve()):
-        for checkpoint in (folder, folder.parent):
-            if _CHECKPOINT.fullmatch(checkpoint.name):
-                return checkpoint.parent
+        if is_checkpoint(folder.name):
+            return folder.parent
+        if _TRAINER_STEP.fullmatch(folder.parent.name):
+            return folder.parent.parent
     return None
+
+
+def is_checkpoint(name: str) -> bool:
+    return _CHECKPOINT.fullmatch(name) is not None
 
 
 def _model_beside(file: Path) -> Location:
@@ -78,19 +131,35 @@ def _model_beside(file: Path) -> Location:
 
 def _model_within(folder: Path, label: str) -> Location:
     """The folder itself, or else a Trainer's last checkpoint in it, or the one adapter that PEFT saved by name."""
+    place = Location(label, folder)
     if _has_config(folder):
-        return Location(label, folder)
+        return _last_step_of_stopped_run(place) or place
     inner = sorted(filter(_has_config, folder.glob("*")))
-    if steps := {int(match[1]): path for path in inner if (match := _TRAINER_STEP.fullmatch(path.name))}:
-        if len(steps) == len(inner):
-            last = steps[max(steps)]
-            return Location(str(last), last, notes=(f"`{last}` is the last checkpoint in `{label}`",))
+    # ms-swift links `best` and `last` to checkpoints.
+    if all(_TRAINER_STEP.fullmatch(path.name) or _TRAINER_STEP.fullmatch(path.resolve().name) for path in inner):
+        if last := _last_step(place):
+            return last
     elif len(inner) == 1 and os.path.isfile(inner[0] / "adapter_config.json"):
-        return Location(str(inner[0]), inner[0])
+        return Location(str(inner[0]), inner[0], is_within=True)
     if inner:
         message = f"`{label}` is not a model's folder, but holds {fold_names(path.name for path in inner)}"
         raise refusal("config-missing", message, f"name the one that you mean, such as `{inner[-1]}`")
-    return Location(label, folder)
+    return place
+
+
+def _last_step_of_stopped_run(run: Location) -> Location | None:
+    """axolotl/train.py saves the configs in the run's folder at the start, and the weights only at the end."""
+    return None if any(map(_WEIGHT_FILE.match, run.files())) else _last_step(run)
+
+
+def _last_step(run: Location) -> Location | None:
+    names = run.subfolders()
+    steps = {int(match[1]): name for name in names if (match := _TRAINER_STEP.fullmatch(name))}
+    newest_first = [steps[step] for step in sorted(steps, reverse=True)] or names & {"last-checkpoint"}
+    for last in map(run.relative, newest_first):
+        if last.files() & set(_CONFIGS):
+            return replace(last, notes=(f"`{last.label}` is the last checkpoint in `{run.label}`",))
+    return None
 
 
 def _has_config(folder: Path) -> bool:

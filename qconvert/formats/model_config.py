@@ -6,7 +6,8 @@ from typing import Any
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.dtypes import TORCH_NAMES
-from qconvert.tokenizer.reading import token_ids
+from qconvert.formats.rope_config import older_rope_keys
+from qconvert.tokenizer.token_ids import token_ids
 
 _PACKING_KEYS = {"quantization_config", "compression_config", "_pre_quantization_dtype"}
 _DRAFT_LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
@@ -25,25 +26,10 @@ def describe_output(config: dict[str, Any], checkpoint: Checkpoint, dtype: str) 
     for part in (config, text):
         part |= {key: 0 for key in _DRAFT_LAYER_COUNTS if part.get(key) and not _has_draft_layers(checkpoint)}
     if text.get("model_type") in _OLDER_TYPES and isinstance(text.get("rope_parameters"), dict):
-        text |= {key: value for key, value in _older_rope_keys(text["rope_parameters"]).items() if key not in text}
+        text |= {key: value for key, value in older_rope_keys(text["rope_parameters"]).items() if key not in text}
     if config.get("model_type") == "gemma3" and text.get("num_hidden_layers") not in _GEMMA3_RELEASED_DEPTHS:
         # Ollama's importer knows the released sizes, and looks at the top level for any other's heads.
         config |= {key: text[key] for key in ("num_attention_heads", "num_key_value_heads") if key in text}
-
-
-def _older_rope_keys(rope: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 saves only `rope_parameters`. Older readers ignore that, and silently take their defaults."""
-    full, sliding = rope.get("full_attention", rope), rope.get("sliding_attention", {})
-    if not (isinstance(full, dict) and isinstance(sliding, dict)):
-        return {}
-    scaling = dict(full)
-    keys = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
-    if "rope_theta" in sliding:
-        keys["rope_local_base_freq"] = sliding["rope_theta"]
-    kind = scaling.get("rope_type", "default")
-    if kind != "default":  # Ollama looks for `linear` under the oldest key only
-        keys["rope_scaling"] = scaling | ({"type": kind} if kind == "linear" else {})
-    return keys
 
 
 def _describe_weights(value: object, dtype_name: str, is_model: bool) -> None:
@@ -74,6 +60,13 @@ def _generates_text(config: Mapping[str, Any]) -> bool:
     return any(ending in str(config.get("architectures")) for ending in decoders) and not config.get(
         "is_encoder_decoder"
     )
+
+
+def replace_pad(config: dict[str, Any], unused: int, pad: int | None) -> None:
+    """torch refuses an embedding whose pad token has no row."""
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and part.get("pad_token_id") == unused:
+            part["pad_token_id"] = pad
 
 
 def agree_on_stops(config: dict[str, Any], generation: dict[str, Any] | None, stops: list[int]) -> None:

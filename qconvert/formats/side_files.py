@@ -8,12 +8,15 @@ from typing import Any, TypeAlias
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.formats.json_file import open_input, read_json
-from qconvert.formats.model_config import agree_on_stops, describe_output
+from qconvert.formats.model_config import agree_on_stops, describe_output, replace_pad
+from qconvert.formats.sentence_modules import module_files
+from qconvert.formats.value_head import find_value_head
 from qconvert.tokenizer import Tokenizer, files
+from qconvert.tokenizer.amend import added_tokens_decoder, amended_files
 from qconvert.tokenizer.chat import embedded_templates
 from qconvert.tokenizer.encoders import agreeing_sentencepiece
 from qconvert.tokenizer.reading import GENERATION_CONFIG
-from qconvert.tokenizer.records import TOKEN_FLAGS
+from qconvert.tokenizer.token_ids import with_whole_ids
 
 SideFiles: TypeAlias = dict[str, bytes | Path]
 
@@ -21,10 +24,6 @@ _PROCESSOR = "processor_config.json"
 _PROCESSOR_FILES = (_PROCESSOR, "preprocessor_config.json", "*_preprocessor_config.json")
 _PROCESSOR_PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
 _TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md")
-_SENTENCE_TRANSFORMERS = (
-    "modules.json", "sentence_bert_config.json", "config_sentence_transformers.json",
-    "[0-9]_*/config.json", "[0-9]_*/model.safetensors",
-)  # fmt: skip
 
 _PRIVATE_KEYS = {"_name_or_path", "name_or_path", "cache_dir", "token", "hf_token", "use_auth_token", "auth_token"}
 # The model's own words may look like paths: a label such as `/people/person/place_of_birth`.
@@ -35,15 +34,24 @@ _SIBLING_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import\b", re.MULTI
 
 
 def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with_processor: bool = True) -> SideFiles:
-    folders = [checkpoint.folder, *checkpoint.adapter_folders]
-    paths = files.find(checkpoint.folder, (*_TERMS, *_SENTENCE_TRANSFORMERS)) | tokenizer.files
+    folders = checkpoint.side_folders
+    paths = files.find(checkpoint.folder, _TERMS) | module_files(folders) | tokenizer.files
+    if head := find_value_head(checkpoint):
+        paths[head.name] = head
     paths |= _base_sentencepiece(checkpoint, tokenizer)
     if with_processor:
         paths |= files.find_latest(folders, _PROCESSOR_FILES)
     settings = {name: read_json(path) for name, path in paths.items() if _holds_settings(name)}
+    amended = amended_files(tokenizer)
+    amended_config = {files.CONFIG: amended.pop(files.CONFIG)} if files.CONFIG in amended else {}
 
-    edited = {name: without_private_values(content) for name, content in settings.items()}
-    config = edited["config.json"] = without_private_values(checkpoint.config)
+    edited = {name: without_private_values(content) for name, content in (settings | amended_config).items()}
+    edited["config.json"] = without_private_values(checkpoint.config)
+    for name in edited.keys() & {"config.json", GENERATION_CONFIG}:
+        edited[name] = with_whole_ids(edited[name])
+        if checkpoint.unused_pad is not None:
+            replace_pad(edited[name], checkpoint.unused_pad, tokenizer.special_ids.get("pad_token"))
+    config = edited["config.json"]
     describe_output(config, checkpoint, dtype)
     agree_on_stops(config, edited.get(GENERATION_CONFIG), list(tokenizer.stops))
     if files.CONFIG in edited:
@@ -54,7 +62,9 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     templates = _agree_on_templates(edited, paths, tokenizer)
 
     output = {name: _as_loaders_read_it(path) for name, path in paths.items()} | templates
-    output |= {name: json_bytes(content) for name, content in edited.items() if content != settings.get(name)}
+    # Compared as text, since 505.0 equals 505.
+    changed = {name: content for name, content in edited.items() if str(content) != str(settings.get(name))}
+    output |= {name: json_bytes(content) for name, content in (changed | amended).items()}
     return dict(sorted((output | _custom_code(folders, list(edited.values()))).items()))
 
 
@@ -101,10 +111,7 @@ def _edit_tokenizer_config(
         settings.setdefault("add_bos_token", True)
     if has_sentencepiece and "added_tokens_decoder" not in settings:
         # transformers 5 leaves this out, and llama.cpp's converter then takes the chat markers for plain text.
-        settings["added_tokens_decoder"] = {
-            str(index): {"content": token.text} | {flag: getattr(token, flag) for flag in TOKEN_FLAGS}
-            for index, token in sorted(tokenizer.added.items())
-        }
+        settings["added_tokens_decoder"] = added_tokens_decoder(tokenizer.added)
     if str(checkpoint.config.get("transformers_version")).startswith("4."):
         # The base loads in transformers 4, so the folder should. Both versions know these spellings.
         if settings.get("tokenizer_class") == "TokenizersBackend":

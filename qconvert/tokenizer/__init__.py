@@ -1,7 +1,7 @@
 """A model's tokenizer, chat template and stop tokens: read from its folder, and written as GGUF metadata."""
 
 from qconvert.tokenizer.gguf_fields import gguf_metadata, gguf_name, gguf_notes
-from qconvert.tokenizer.reading import added_tokens, load_tokenizer, read_tokenizer
+from qconvert.tokenizer.reading import added_tokens, load_tokenizer, read_tokenizer, tokenizer_sources
 from qconvert.tokenizer.records import AddedToken, Tokenizer, Vocabulary
 
 __all__ = [
@@ -14,4 +14,5 @@ __all__ = [
     "gguf_notes",
     "load_tokenizer",
     "read_tokenizer",
+    "tokenizer_sources",
 ]

@@ -2,10 +2,10 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, refusal
@@ -14,8 +14,14 @@ from qconvert.tokenizer import files
 from qconvert.tokenizer.chat import chat_markers, read_templates
 from qconvert.tokenizer.encoders import added_token, malformed, read_encoder
 from qconvert.tokenizer.records import AddedToken, Encoder, Tokenizer
+from qconvert.tokenizer.token_ids import check_stop_ids, token_ids
+from qconvert.warning import warn
+
+__all__ = ["GENERATION_CONFIG", "token_ids"]
 
 GENERATION_CONFIG = "generation_config.json"
+
+_Runs: TypeAlias = Sequence[Sequence[Path]]  # for each adapter, the folders of its run, with its own last
 
 _ROLE = re.compile(r"(?!hf_|(use_)?auth_)\w+_token")  # such as `pad_token`, but no access token
 
@@ -38,17 +44,48 @@ class _TokenizerSet:
     encoder: Encoder | None
     added: dict[int, AddedToken]
     conflicts: list[Problem]
+    is_amended: bool = False
 
 
 def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    return read_tokenizer(checkpoint.folder, checkpoint.config, checkpoint.adapter_folders)
+    """For an output: warns where the files contradict each other."""
+    tokenizer = trained_tokenizer(checkpoint)
+    for problem in tokenizer.conflicts:
+        if problem.check != "bad-token-id":  # outputs get whole numbers
+            warn(problem.message)
+    return tokenizer
+
+
+def trained_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
+    runs = [[*checkpoint.run_folders.get(folder, ()), folder] for folder in checkpoint.adapter_folders]
+    chosen = _with_new_tokens(_choose_set(checkpoint.folder, runs), checkpoint.new_tokens)
+    if checkpoint.unused_pad is not None:
+        chosen = _without_pad(chosen, checkpoint.unused_pad, checkpoint.folder)
+    return _assemble(chosen, checkpoint.folder, runs, checkpoint.config)
+
+
+def tokenizer_sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[str | None, str | None]:
+    """The inputs whose tokenizer and whose chat template are used, for the summary."""
+    has_files = bool(tokenizer.files.keys() - {GENERATION_CONFIG})
+    folders = (tokenizer.folder if has_files else None, tokenizer.template_folder)
+    tokenizer_from, template_from = (checkpoint.label_of(folder) if folder else None for folder in folders)
+    return tokenizer_from, template_from
 
 
 def read_tokenizer(folder: Path, config: Mapping[str, Any], adapter_folders: Sequence[Path] = ()) -> Tokenizer:
     """The tokenizer of any folder, even one with no tokenizer files. `config` is its config.json, or empty."""
-    folders = [folder, *adapter_folders]
-    chosen = _choose_set(folders)
-    templates, template_paths, conflicts, notes = _choose_templates(folders, chosen.folder)
+    runs = [[adapter] for adapter in adapter_folders]
+    return _assemble(_choose_set(folder, runs), folder, runs, config)
+
+
+def _assemble(chosen: _TokenizerSet, base: Path, runs: _Runs, config: Mapping[str, Any]) -> Tokenizer:
+    folders = [base, *(folder for run in runs for folder in run)]
+    template_folder, conflicts = _choose_template_folder(base, runs)
+    templates, template_paths, disagreements = _read_chosen_templates(template_folder, base)
+    conflicts += disagreements
+    notes = []
+    if templates and template_folder == base != chosen.folder:
+        notes.append("the adapter's tokenizer has no chat template: the base's is used")
     conflicts += chosen.conflicts
     paths = chosen.paths | template_paths | files.find_latest(folders, [GENERATION_CONFIG])
     generation = read_json(paths[GENERATION_CONFIG]) if GENERATION_CONFIG in paths else {}
@@ -70,7 +107,7 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], adapter_folders: Seq
                 raise
             conflicts += refused.problems
 
-    declared = _declared_stops(config, generation)
+    declared = _declared_stops(config, generation, conflicts)
     trusted = declared.get(GENERATION_CONFIG) or declared.get("config.json", [])
     # Beside a generation config, which transformers obeys, a config's id may be a forgotten default.
     stop_ids = [turn_end, special_ids.get("eos_token"), *trusted, *(set(declared.get("config.json", [])) & set(added))]
@@ -91,37 +128,37 @@ def read_tokenizer(folder: Path, config: Mapping[str, Any], adapter_folders: Seq
         declared_stops=declared,
         generation=generation,
         conflicts=conflicts,
-        notes=notes + [problem.message for problem in conflicts],
+        notes=notes,
+        folder=chosen.folder,
+        template_folder=template_folder if templates else None,
+        is_amended=chosen.is_amended,
     )
 
 
 def added_tokens(folder: Path, adapter_folders: Sequence[Path] = ()) -> dict[int, AddedToken]:
     """The tokens that the files list as added, without the work of rendering the template."""
-    return _choose_set([folder, *adapter_folders]).added
+    return _choose_set(folder, [[adapter] for adapter in adapter_folders]).added
 
 
-def token_ids(value: object) -> list[int]:
-    """The ids in a config's `eos_token_id`, which is one id, a list, or null."""
-    return [index for index in (value if isinstance(value, list) else [value]) if type(index) is int and index >= 0]
-
-
-def _choose_set(folders: Sequence[Path]) -> _TokenizerSet:
+def _choose_set(base: Path, runs: _Runs) -> _TokenizerSet:
     """The adapters' tokenizer if they have one. Of several, the last that holds the added tokens of all."""
-    owners = [folder for folder in folders[1:] if files.find(folder, (*files.VOCABULARY_FILES, files.CONFIG))]
-    sets = [_read_set(folder, folders[0]) for folder in owners or folders[:1]]
+    kinds = (*files.VOCABULARY_FILES, *files.SETTINGS_FILES)
+    owners = [owning for run in runs if (owning := [folder for folder in run if files.find(folder, kinds)])]
+    sets = [_read_set([base, *owning]) for owning in owners or [[]]]
     every = {(index, token.text) for candidate in sets for index, token in candidate.added.items()}
     for candidate in reversed(sets):
         if every == {(index, token.text) for index, token in candidate.added.items()}:
             return candidate
-    message = "the adapters' tokenizers add different tokens: " + ", ".join(f"`{folder}`" for folder in owners)
+    message = "the adapters' tokenizers add different tokens: " + ", ".join(f"`{folder}`" for *_, folder in owners)
     raise refusal("tokenizer-conflict", message, "merge only adapters that were trained with the same tokenizer")
 
 
-def _read_set(folder: Path, base: Path) -> _TokenizerSet:
-    home = folder if files.find(folder, files.VOCABULARY_FILES) else base
+def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
+    """The last folder's. Earlier ones supply the vocabulary or the config if it lacks them."""
+    folder = folders[-1]
+    home = next((other for other in reversed(folders) if files.find(other, files.VOCABULARY_FILES)), folders[0])
     paths = files.find(home, (*files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS))
-    own_settings = files.find(folder, files.SETTINGS_FILES)
-    paths |= own_settings if files.CONFIG in own_settings else files.find(base, [files.CONFIG]) | own_settings
+    paths |= files.find_latest(folders, [files.CONFIG]) | files.find(folder, files.SETTINGS_FILES)
     settings = read_json(paths[files.CONFIG]) if files.CONFIG in paths else {}
     listed: dict[int, AddedToken] = {}
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
@@ -146,21 +183,46 @@ def _read_set(folder: Path, base: Path) -> _TokenizerSet:
     return _TokenizerSet(folder, paths, settings, encoder, added, conflicts)
 
 
-def _choose_templates(
-    folders: Sequence[Path], tokenizer_folder: Path
-) -> tuple[dict[str, str], dict[str, Path], list[Problem], list[str]]:
-    """The templates of the last adapter that has any, or else the base's."""
-    found = {folder: result for folder in folders[1:] if (result := read_templates(folder))[0]}
-    base = read_templates(folders[0])
-    templates, paths, conflicts = [base, *found.values()][-1]
-    if templates == base[0] and files.PROCESSOR_TEMPLATE not in paths and files.PROCESSOR_TEMPLATE in base[1]:
-        paths = base[1]  # training left the template alone, so the base's processor keeps its own
-    notes = []
-    if any(other != templates for other, _, _ in found.values()):
-        notes.append("the adapters have different chat templates: the last one's is used")
-    if templates and not found and tokenizer_folder != folders[0]:
-        notes.append("the adapter's tokenizer has no chat template: the base's is used")
-    return templates, paths, conflicts, notes
+def _with_new_tokens(chosen: _TokenizerSet, texts: Sequence[str]) -> _TokenizerSet:
+    """As `add_special_tokens` numbers them: a text that is a token already keeps its id."""
+    known = {token.text for token in chosen.added.values()}
+    if not (lacking := [text for text in texts if text not in known]):
+        return chosen
+    if chosen.encoder is None:
+        message = f"training added {fold_names(lacking)} to a tokenizer that qconvert cannot edit"
+        raise refusal("tokenizer-missing", message, "add them, and save the tokenizer beside the adapter")
+    regular, added = chosen.encoder.vocabulary().ids, dict(chosen.added)
+    last = max(regular.values(), default=-1)
+    for text in dict.fromkeys(lacking):
+        added[regular.get(text, max([last, *added]) + 1)] = AddedToken(text, special=True)
+    return replace(chosen, added=added, is_amended=True)
+
+
+def _without_pad(chosen: _TokenizerSet, pad: int, base: Path) -> _TokenizerSet:
+    added = {index: token for index, token in chosen.added.items() if index != pad}
+    replacement = _read_set([base]).settings.get("pad_token") or chosen.settings.get("eos_token")
+    return replace(chosen, added=added, settings=chosen.settings | {"pad_token": replacement}, is_amended=True)
+
+
+def _choose_template_folder(base: Path, runs: _Runs) -> tuple[Path, list[Problem]]:
+    """The last adapter's that has a template, or else the base's."""
+    found = {folder: templates for run in runs for folder in run if (templates := read_templates(folder)[0])}
+    chosen = [base, *found][-1]
+    others = [f"`{folder}`" for folder, templates in found.items() if templates != found[chosen]]
+    if not others:
+        return chosen, []
+    message = f"the chat template of `{chosen}` is used, and differs from that of {' and '.join(others)}"
+    return chosen, [Problem("template-conflict", message, severity="warning")]
+
+
+def _read_chosen_templates(folder: Path, base: Path) -> tuple[dict[str, str], dict[str, Path], list[Problem]]:
+    templates, paths, conflicts = read_templates(folder)
+    if folder != base:
+        base_templates, base_paths, _ = read_templates(base)
+        lost_processors = files.PROCESSOR_TEMPLATE in base_paths and files.PROCESSOR_TEMPLATE not in paths
+        if templates == base_templates and lost_processors:
+            paths = base_paths  # training left the template alone, so the base's processor keeps its own
+    return templates, paths, conflicts
 
 
 def _special_tokens(settings: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, str]:
@@ -203,12 +265,17 @@ def _framing(chosen: _TokenizerSet, special_ids: Mapping[str, int], conflicts: l
     return add_bos, bool(after)
 
 
-def _declared_stops(config: Mapping[str, Any], generation: Mapping[str, Any]) -> dict[str, list[int]]:
+def _declared_stops(
+    config: Mapping[str, Any], generation: Mapping[str, Any], conflicts: list[Problem]
+) -> dict[str, list[int]]:
     nested = config.get("text_config")
-    in_config = token_ids(config.get("eos_token_id")) or token_ids(
-        isinstance(nested, dict) and nested.get("eos_token_id")
-    )
-    declared = {"config.json": in_config, GENERATION_CONFIG: token_ids(generation.get("eos_token_id"))}
+    in_config = config.get("eos_token_id")
+    if in_config in (None, []) and isinstance(nested, dict):
+        in_config = nested.get("eos_token_id")
+    stated = {"config.json": in_config, GENERATION_CONFIG: generation.get("eos_token_id")}
+    for name, value in stated.items():
+        conflicts += check_stop_ids(value, name)
+    declared = {name: token_ids(value) for name, value in stated.items()}
     return {name: ids for name, ids in declared.items() if ids}
 
 

@@ -63,6 +63,9 @@ class Tokenizer:
     generation: dict[str, Any]  # generation_config.json, or nothing
     conflicts: list[Problem]  # where the files contradict each other, or the template does not run
     notes: list[str]  # lines for the closing summary
+    folder: Path  # whose tokenizer this is
+    template_folder: Path | None  # whose chat template
+    is_amended: bool  # `added` and the pad token are not as `files` give them
 
     @property
     def chat_template(self) -> str | None:

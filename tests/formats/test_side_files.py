@@ -197,7 +197,7 @@ def test_custom_code_is_copied_and_not_run(base, adapter):
 
 
 def test_an_embedding_model_keeps_its_pooling(base, adapter):
-    (base / "modules.json").write_text('[{"path": "1_Pooling"}]')
+    (base / "modules.json").write_text('[{"path": "1_Pooling", "type": "sentence_transformers.models.Pooling"}]')
     folders.write_json(base / "1_Pooling" / "config.json", {"pooling_mode_cls_token": True})
     assert snapshot(merged(adapter)).items() >= {
         (k, v) for k, v in snapshot(base).items() if k[0] == "1" or "modules" in k

@@ -1,0 +1,183 @@
+"""Settings that training changed, from a `config.json` saved beside the adapter or from the trainer's own records."""
+
+import copy
+import json
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.contents import Contents
+from qconvert.adapters.draft import Draft
+from qconvert.adapters.trainers.records import apply_records
+from qconvert.errors import fold_names, refusal
+from qconvert.formats.json_file import read_json
+from qconvert.formats.rope_config import FULL, KEYS, read_rope, write_rope
+from qconvert.tokenizer.token_ids import token_ids
+
+# These say how a model was saved, run or trained, or else the tensors settle them.
+_INCIDENTAL = re.compile(
+    r"_.*|.*(dtype|version|dropout|pdrop|drop_rate|layerdrop|_path|_implementation|loss_coef|jitter_noise).*"
+    r"|(use|output|return)_(cache|attentions|hidden_states|router_logits|scores|dict).*|use_flash.*|unsloth.*"
+    r"|(quantization|compression)(_config)?|architectures|auto_map|model_(type|name)|initializer_range|pretraining_tp"
+    r"|gradient_checkpointing|vocab_size.*|tie_word_embeddings|num_labels|(mtp_num_hidden|num_nextn_predict)_layers"
+)
+# The shapes of tensors follow from these, so another value means another base.
+_SIZES = re.compile(r"(.*_)?(hidden|intermediate)_size|num_\w+_(layers|heads)|n_(embd|layer|head)|head_dim|d_model")
+# transformers writes out defaults that the base's file leaves unsaid. Of those, only these are worth stating.
+_COMPUTATION = re.compile(
+    r".*(softcap|window|causal|bidirectional|_eps|_act|scal|multiplier|per_tok|topk|pooling|clip|alibi|position).*"
+    r"|layer_types|problem_type|id2label|label2id|pad_token_id"
+)
+_WINDOW_KEYS = ("sliding_window", "max_window_layers")
+_ROPE_DEFAULTED = ("rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "mrope_section")
+_DEFAULT_LABELS = ({"0": "LABEL_0", "1": "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1})
+
+
+def apply_trained_config(draft: Draft, base: Path, surveyed: Sequence[tuple[Adapter, Contents]]) -> list[str]:
+    """Edit the draft's config. Returns the settings that are now other than the base's."""
+    original = copy.deepcopy(draft.config)
+    changes: dict[str, Any] = {}
+    for adapter, contents in surveyed:
+        trained = copy.deepcopy(original)
+        _apply(trained, base, adapter, contents)
+        own = dict(_differences(original, trained))
+        if disputed := [key for key, value in own.items() if changes.setdefault(key, value) != value]:
+            message = f"the adapters were trained with different values of {fold_names(disputed)}"
+            raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same settings")
+        if own:
+            listed = ", ".join(f"`{key}` {json.dumps(value)[:120]}" for key, value in list(own.items())[:6])
+            draft.notes.append(f"the config is as `{adapter.label}` was trained: {listed}")
+        _copy_edits(original, trained, draft.config)
+    return list(changes)
+
+
+def lacking_settings(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:
+    """Those of `keys` in which `config` is not as `trained`. It may be the language model's alone."""
+    if _text_level(config) is config:
+        trained, keys = trained | _text_level(trained), [key.removeprefix("text_config.") for key in keys]
+        trained.pop("text_config", None)
+    # An output's stop tokens are settled with its tokenizer.
+    return [key for key, _ in _differences(config, trained) if key in keys and not key.endswith("_token_id")]
+
+
+def _differences(base: Mapping[str, Any], trained: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The trained values that surely differ. A value that the base does not state may be its default."""
+    if _rope_differs(base, trained):
+        rope = read_rope(trained)
+        yield "rope_parameters", rope[FULL] if rope.keys() == {FULL} else rope
+    for key, value in trained.items():
+        if key in KEYS or _INCIDENTAL.fullmatch(key) or base.get(key) == value:
+            continue
+        if key.endswith("_config") and isinstance(value, dict) and isinstance(base.get(key), dict):
+            yield from ((f"{key}.{inner}", item) for inner, item in _differences(base[key], value))
+        elif key in base or key == "id2label":
+            yield key, value
+
+
+def _apply(config: dict[str, Any], base: Path, adapter: Adapter, contents: Contents) -> None:
+    text = _text_level(config)
+    before = dict(text)
+    if path := contents.find("config.json"):
+        _apply_saved(config, read_json(path), path)
+    if not _rope_differs(before, text):
+        apply_records(text, base, adapter, contents)
+    if text is not config and config.keys() & set(KEYS) and _rope_differs(before, text):
+        write_rope(config, read_rope(text))  # some releases of transformers keep a copy at the top level
+
+
+def _apply_saved(config: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
+    text, saved_text = _text_level(config), _text_level(saved)
+    types, saved_types = _model_types(config), _model_types(saved)
+    if not types & saved_types:
+        if not saved.keys() & {"architectures", "transformers_version", *KEYS}:
+            return  # a script's own settings
+        if saved_types and types:
+            raise _other_base(path, "model_type", saved.get("model_type"), config.get("model_type"))
+    _overlay(text, saved | saved_text if text is config else saved_text, path)
+    if text is not config:
+        labels = ("id2label", "label2id", "problem_type")
+        _overlay(config, {key: saved[key] for key in saved if key in (*config, *labels) and key not in KEYS}, path)
+
+
+def _overlay(config: dict[str, Any], saved: Mapping[str, Any], path: Path) -> None:
+    _overlay_rope(config, saved)
+    for key, value in saved.items():
+        current = config.get(key)
+        if key in KEYS or key == "text_config" or value == current or _INCIDENTAL.fullmatch(key):
+            continue
+        if key.endswith("_config"):
+            if isinstance(value, dict) and isinstance(current, dict):
+                # transformers 5 spells out the RoPE that a tower always had.
+                has_rope = current.keys() & set(KEYS)
+                _overlay(current, {name: item for name, item in value.items() if has_rope or name not in KEYS}, path)
+        elif _SIZES.fullmatch(key):
+            if isinstance(value, int) and isinstance(current, int):
+                raise _other_base(path, key, value, current)
+        elif (key in config or _COMPUTATION.fullmatch(key)) and not _means_the_same(key, config, saved):
+            is_count = isinstance(current, int) and isinstance(value, float) and value.is_integer()
+            config[key] = int(value) if is_count else value
+
+
+def _means_the_same(key: str, config: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
+    """Values that transformers derives or clears when it loads a config."""
+    value, current = saved[key], config.get(key)
+    if key.endswith(("_token_id", "_token_index")):
+        return set(token_ids(value)) <= set(token_ids(current))
+    if key in _WINDOW_KEYS and saved.get("use_sliding_window") is False:
+        return True
+    if key == "sliding_window" and saved.get("use_bidirectional_attention") and isinstance(current, int):
+        return bool(value == current // 2 + 1)
+    if key == "layer_types" and current is None and isinstance(value, list):
+        return all(kind == FULL for kind in value)
+    return value in _DEFAULT_LABELS and current is None
+
+
+def _overlay_rope(config: dict[str, Any], saved: Mapping[str, Any]) -> None:
+    if not saved.keys() & set(KEYS):
+        return
+    rope, trained = read_rope(config), read_rope(saved)
+    if not saved.keys() & {"rope_parameters", "rope_scaling"}:  # silent about scaling
+        trained[FULL] = trained[FULL] | {key: value for key, value in rope.get(FULL, {}).items() if key not in KEYS}
+    for kind, settings in rope.items():
+        unsaid = {key: value for key, value in settings.items() if key in (*KEYS, "mrope_section")}
+        trained[kind] = unsaid | trained.get(kind, settings)
+    lacks_theta = "rope_theta" in trained.get(FULL, {}) and "rope_theta" not in rope.get(FULL, {})
+    if lacks_theta or _rope_differs(config, {"rope_parameters": trained}):
+        write_rope(config, trained)
+
+
+def _rope_differs(base: Mapping[str, Any], trained: Mapping[str, Any]) -> bool:
+    before, after = read_rope(base), read_rope(trained)
+    return any(
+        before[kind].get(key, value if key in _ROPE_DEFAULTED else None) != value
+        for kind in before.keys() & after.keys()
+        for key, value in after[kind].items()
+    )
+
+
+def _copy_edits(before: Mapping[str, Any], after: Mapping[str, Any], target: dict[str, Any]) -> None:
+    for key, value in after.items():
+        if key.endswith("_config") and isinstance(value, dict):
+            _copy_edits(before[key], value, target[key])
+        elif key not in before or before[key] != value:
+            target[key] = value
+
+
+def _text_level(config: dict[str, Any]) -> dict[str, Any]:
+    nested = config.get("text_config")
+    return nested if isinstance(nested, dict) else config
+
+
+def _model_types(config: dict[str, Any]) -> set[str]:
+    names = (level.get("model_type") for level in (config, _text_level(config)))
+    return {name.removesuffix("_text") for name in names if isinstance(name, str) and name}
+
+
+def _other_base(path: Path, key: str, trained: object, found: object) -> Exception:
+    message = f"`{path}` describes another model than the base: `{key}` differs"
+    hint = "give the base that training used with `--base`; if that file is not of this run, move it out of the folder"
+    return refusal(
+        "adapter-other-base", message, hint, expected=f"{trained} by that file", found=f"{found} in the base"
+    )
