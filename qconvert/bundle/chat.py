@@ -188,7 +188,10 @@ def _with_layout(jinja: Jinja, vocabulary: Vocabulary, thoughts: Thinking) -> Ch
     if not (layout := derive(jinja, toggles_thinking)):
         hint = "give the prompt format as a Go template or as Jinja with `--template FILE`"
         raise refusal("ollama-template", "the chat template does not put a user's message in the prompt", hint)
-    notes = _listed(list(differences(jinja, layout, (True, False) if toggles_thinking else (None,))))
+    found = list(differences(jinja, layout, (True, False) if toggles_thinking else (None,)))
+    if common := next((difference for difference in found if difference.situation.is_common), None):
+        warn(f"a Go template cannot follow the chat template: {common}")
+    notes = _listed(found)
     if jinja(probe("uu")) is not None:
         notes.append("Ollama joins neighbouring messages of one role with a blank line")
     if layout.tools:

@@ -43,6 +43,8 @@ def engine_warnings(metadata: Mapping[str, Any]) -> list[str]:
     scaling = metadata.get(f"{architecture}.rope.scaling.type")
     if architecture in OWN_ENGINE and scaling == "longrope":
         return ["Ollama 0.24 ignores LongRoPE for this family; llama.cpp and Ollama 0.30 apply it"]
+    if architecture == "gemma3" and isinstance(metadata.get("gemma3.attention.sliding_window_pattern"), int):
+        return ["Ollama 0.24 gives every sixth Gemma 3 layer full attention, unlike this model; 0.30 follows the file"]
     if architecture in _WITHOUT_YARN_FACTOR and scaling == "yarn":
         return ["Ollama 0.24 leaves out YaRN's attention factor for this family; llama.cpp and Ollama 0.30 apply it"]
     return []

@@ -129,7 +129,9 @@ class ExistingModel:
             metadata = {key: value for key, value in metadata.items() if not key.startswith(TEMPLATE)}
             metadata |= {_TEMPLATE_KEYS[name]: text for name, text in templates.items()}
         rope_keys, tensors = with_one_table(self.architecture, self.gguf.metadata, self.gguf.tensors, num_ctx)
-        metadata |= rope_keys
+        if rope_keys:
+            metadata |= rope_keys
+            notes.append("the copy keeps one of LongRoPE's two tables, since Ollama 0.24 cannot load both")
         count_key, mtp_key = (f"{self.architecture}.{key}" for key in ("block_count", "nextn_predict_layers"))
         if self.architecture.startswith("qwen35") and (mtp := self._value(mtp_key, int, 0)):
             count = self._value(count_key, int, 0)

@@ -280,7 +280,7 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
         f"the file applies to a GGUF of its base, which `qconvert gguf {shlex.quote(checkpoint.label)}` writes"
     )
     if load_tokenizer(checkpoint).chat_template != read_tokenizer(checkpoint.folder, checkpoint.config).chat_template:
-        notes.append("the adapter has its own chat template: give it to llama.cpp with `--chat-template-file`")
+        warn("the adapter has its own chat template: give it to llama.cpp with `--chat-template-file`")
     return GgufPlan(files, None, model.architecture, metadata, notes, [file.path for file in checkpoint.files])
 
 

@@ -130,13 +130,20 @@ def ollama(
     sources, notes = [file.name for file in planned.files], planned.notes + (chat.notes if chat else [])
     for warning in engine_warnings(planned.metadata):
         warn(warning)
-    if window := ignored_window(planned.metadata):
+    window = ignored_window(planned.metadata)
+    if window and not (num_ctx and num_ctx <= window):
         warn(window_warning(window, f"--parameter num_ctx={window}"))
     architecture = planned.metadata["general.architecture"]
     can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
-        notes.append(_projector_note(mmproj))
-        sources = sources if mmproj else [_MODEL]
+        if mmproj:
+            notes.append(f"this bundle needs Ollama 0.30 or later; for an earlier one, delete `FROM ./{_PROJECTOR}`")
+        else:
+            sources = [_MODEL]
+            warn(
+                f"the Modelfile leaves out the trained `{_PROJECTOR}`, with which Ollama before 0.30 cannot load the "
+                f"model; for images on a later release, add the line `FROM ./{_PROJECTOR}`"
+            )
     commands = [Command("FROM", f"./{name}") for name in sources]
     short = planned.short_context
     context = [Command("PARAMETER", str(short), "num_ctx")] if short else []
@@ -264,15 +271,6 @@ def _existing(path: Path, outtype: str | None, settings: Settings) -> _Model:
     checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
     short = longrope.short_context(model.architecture, gguf.metadata, gguf.tensors)
     return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes, short)
-
-
-def _projector_note(is_referenced: bool) -> str:
-    if is_referenced:
-        return f"this bundle needs Ollama 0.30 or later; for an earlier one, delete the line `FROM ./{_PROJECTOR}`"
-    return (
-        f"the Modelfile leaves out `{_PROJECTOR}`, with which Ollama before 0.30 cannot load the model; "
-        f"for images on a later release, add the line `FROM ./{_PROJECTOR}`"
-    )
 
 
 def _longrope_note(short: int, architecture: str) -> str:

@@ -90,7 +90,8 @@ def test_what_a_layout_cannot_follow_is_shown_on_both_sides():
     numbered = looping("{{ '[' ~ loop.index ~ '] ' ~ turn.content ~ '<eos>' }}")
     assert any("with a longer chat, Ollama writes" in note and "[4]" in note for note in chosen(numbered).notes)
     shouting = looping("{{ turn.role ~ ': ' ~ turn.content | upper ~ '<eos>' }}")
-    assert 'writes "user text" where the chat template writes "USER TEXT"' in chosen(shouting).notes[0]
+    with pytest.warns(ConversionWarning, match='writes "user text" where the chat template writes "USER TEXT"'):
+        chosen(shouting)
 
 
 def test_a_template_that_takes_only_parts_gives_the_same_bundle():

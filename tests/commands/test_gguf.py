@@ -173,11 +173,11 @@ def test_a_lora_file_fetches_no_base_weights_and_says_what_it_leaves_out(tmp_pat
     monkeypatch.setattr(InputFile, "fetch", lambda file: fetched.append(file.path.parent))
     report = convert(output=tmp_path / "lora.gguf", adapter_only=True)
     assert fetched == [ADAPTER]
-    assert not any("chat template" in note for note in report.notes)
+    assert not report.warnings
     adapter = shutil.copytree(ADAPTER, tmp_path / "adapter")
     (adapter / "chat_template.jinja").write_text("{{ messages[-1].content }}<|eot_id|>")
     report = gguf(adapter, base=BASE, output=tmp_path / "other.gguf", adapter_only=True)
-    assert any("--chat-template-file" in note for note in report.notes)
+    assert any("--chat-template-file" in warning for warning in report.warnings)
 
 
 def test_converting_imports_neither_torch_nor_the_gguf_package(tmp_path):

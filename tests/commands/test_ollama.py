@@ -209,7 +209,7 @@ def test_a_projector_that_breaks_0_24_is_referenced_only_on_request_or_for_a_lat
     inputs = {"model": model.nf4, "adapters": [model.tower_adapter], "force": True}
     report, commands = bundle(tmp_path, **inputs)
     assert modelfile.values(commands, "FROM") == ["./model.gguf"] and (tmp_path / "bundle" / "mmproj.gguf").exists()
-    assert says(report, "add the line `FROM ./mmproj.gguf`")
+    assert any("add the line `FROM ./mmproj.gguf`" in warning for warning in report.warnings)
     assert server.chat(server.create("towers", report.output), QUESTION, {"num_predict": 1})["done"]
 
     report, commands = bundle(tmp_path, mmproj=True, **inputs)

@@ -8,7 +8,11 @@ from qconvert.formats.gguf_reader import read_gguf
 from tests.support import converter, tiny
 
 PRE_TOKENIZERS = {"llama3": "llama-bpe", "qwen3": "qwen2", "phi4": "gpt-4o", "gpt2": "gpt-2"}
-ONLY_OURS = {"gemma2": {"rope.freq_base": 10000.0}}  # docs/families.md lists the differences
+_FOR_OLLAMA = {
+    "rope.scaling.beta_fast": 32, "rope.scaling.beta_slow": 1, "rope.scaling.mscale": 1,
+    "rope.scaling.mscale_all_dim": 1, "rope.scaling_beta": float(np.float32(0.1)),
+}  # fmt: skip
+ONLY_OURS = {"mistral3": _FOR_OLLAMA, "gemma2": {"rope.freq_base": 10000.0}}  # docs/families.md lists the differences
 WITH_PROJECTOR = ["gemma3", "gemma4", "gemma4-ple", "gemma4-unified", "qwen35", "qwen35-moe"]
 
 
