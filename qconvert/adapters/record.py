@@ -1,25 +1,36 @@
-"""The record of merged adapters in a checkpoint's metadata, which keeps one from being merged twice."""
+"""The record of merged adapters in a checkpoint's metadata, which keeps one from being merged twice.
+
+Each entry has the adapter's `name`, `base`, `weight` and `fingerprint`. The oldest records have no more. Others also
+have a `sketch` of the update, and under `simulated` the 4-bit settings that the base passed through, or null.
+"""
 
 import hashlib
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
+from qconvert.adapters import sketch
 from qconvert.adapters.adapter import Adapter
 from qconvert.checkpoint import Checkpoint
+from qconvert.dtypes import TORCH_NAMES
 from qconvert.errors import refusal
 from qconvert.formats.json_file import parse_object
+from qconvert.packings.load_in_4bit import FourBit
 
 KEY = "qconvert.merged"
+SIMULATED = "simulated"
+
+Entry: TypeAlias = dict[str, Any]
 
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+(@[\w./-]+)?")
 
 
-def merged_adapters(metadata: dict[str, str]) -> list[dict[str, Any]]:
-    """Oldest first, each with its `name`, `base`, `weight` and `fingerprint`."""
-    entries = parse_object(metadata.get(KEY, "{}"), f"the metadata entry `{KEY}`").get("adapters")
+def merged_adapters(metadata: Mapping[str, Any]) -> list[Entry]:
+    """Oldest first, from the metadata of safetensors or of a GGUF."""
+    entries = parse_object(str(metadata.get(KEY, "{}")), f"the metadata entry `{KEY}`").get("adapters")
     return [entry for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else []
 
 
@@ -36,9 +47,54 @@ def with_record(checkpoint: Checkpoint, adapters: Sequence[Adapter], weights: Se
         if identity in known:
             message = f"`{adapter.label}` has the same weights as another of the adapters given"
             raise refusal("already-merged", message, "give it once, with `--weight` if it should count more")
-        name, base = _public_name(adapter.label), _public_name(checkpoint.label)
-        entries.append({"name": name, "base": base, "weight": weight, "fingerprint": identity})
-    return checkpoint.metadata | {KEY: json.dumps({"adapters": entries})}
+        name, base = public_name(adapter.label), public_name(checkpoint.label)
+        sample = sketch.to_json(sketch.sketch(adapter))
+        entries.append({"name": name, "base": base, "weight": weight, "fingerprint": identity, "sketch": sample})
+    return _with_entries(checkpoint.metadata, entries)
+
+
+def with_simulation(checkpoint: Checkpoint, count: int, settings: FourBit | None) -> Checkpoint:
+    """Record what the base of the last `count` adapters passed through."""
+    entries = merged_adapters(checkpoint.metadata)
+    for entry in entries[-count:]:
+        entry[SIMULATED] = settings and asdict(settings)
+    return replace(checkpoint, metadata=_with_entries(checkpoint.metadata, entries))
+
+
+def _with_entries(metadata: dict[str, str], entries: list[Entry]) -> dict[str, str]:
+    return metadata | {KEY: json.dumps({"adapters": entries})}
+
+
+def entry_of(adapters: Sequence[Adapter], entries: Sequence[Entry]) -> Entry | None:
+    """The oldest entry that is of one of these adapters."""
+    identities = [fingerprint(adapter) for adapter in adapters] if entries else []
+    return next((entry for entry in entries if entry.get("fingerprint") in identities), None)
+
+
+def simulation(entry: Entry) -> FourBit | None:
+    match entry.get(SIMULATED):
+        case None:
+            return None
+        case {
+            "quant_type": "nf4" | "fp4" as quant_type,
+            "double_quant": bool(double_quant),
+            "skip_modules": None | list() as skipped,
+            "dtype": None | str() as dtype,
+            "experts": "float" | "linear" | "unknown" as experts,
+        } if dtype is None or dtype in TORCH_NAMES:
+            skip_modules = None if skipped is None else tuple(map(str, skipped))
+            return FourBit(quant_type, double_quant, skip_modules, dtype, experts)
+    message = f"the metadata entry `{KEY}` describes its base in a way that this release does not know"
+    raise refusal("base-as-trained", message, "upgrade qconvert")
+
+
+def simulation_flags(metadata: Mapping[str, Any]) -> list[str]:
+    """The flags that give the base of the last adapter alone."""
+    entries = merged_adapters(metadata)
+    if not entries or not (settings := simulation(entries[-1])):
+        return []
+    flags = [f"--simulate-{settings.quant_type}", *["--double-quant"] * settings.double_quant]
+    return flags + [f"--skip-module={name}" for name in settings.skip_modules or ()]
 
 
 def fingerprint(adapter: Adapter) -> str:
@@ -50,7 +106,7 @@ def fingerprint(adapter: Adapter) -> str:
     return digest.hexdigest()[:32]
 
 
-def _public_name(label: str) -> str:
+def public_name(label: str) -> str:
     """A hub id, or a folder's own name: the path to it is private."""
     path = Path(label)
     return label if _HUB_ID.fullmatch(label) and not path.exists() else path.resolve().name

@@ -13,6 +13,7 @@ from qconvert.checkpoint import Checkpoint
 from qconvert.checks.examine import Findings
 from qconvert.dtypes import Floats
 from qconvert.errors import Problem, fold_names, refusal
+from qconvert.packings.load_in_4bit import FourBit
 
 _PROMPTS = (
     "The lighthouse keeper climbed the stairs at dusk, and wrote down the weather.",
@@ -36,7 +37,7 @@ def compare_logits(
     model: Checkpoint,
     expected: Checkpoint | None,
     weights: Sequence[float],
-    load_in_4bit: dict[str, Any] | None,
+    load_in_4bit: FourBit | None,
     findings: Findings,
 ) -> float | None:
     """The median over positions of the logits' relative RMS difference: one flipped expert does not move it."""
@@ -89,15 +90,22 @@ def _run_folder(checkpoint: Checkpoint, findings: Findings) -> tuple[list[list[i
 
 
 def _run_reference(
-    expected: Checkpoint, weights: Sequence[float], load_in_4bit: dict[str, Any] | None, prompts: list[list[int]]
+    expected: Checkpoint, weights: Sequence[float], load_in_4bit: FourBit | None, prompts: list[list[int]]
 ) -> tuple[Floats, Floats]:
     """With the adapters, and without."""
     import peft
     import transformers
     from peft.tuners.lora import LoraLayer
 
-    packing = load_in_4bit and transformers.BitsAndBytesConfig(load_in_4bit=True, **load_in_4bit)  # type: ignore[no-untyped-call]
-    model, _ = _load(expected, **({"quantization_config": packing} if packing else {}))
+    options = {}
+    if load_in_4bit:
+        options["quantization_config"] = transformers.BitsAndBytesConfig(  # type: ignore[no-untyped-call]
+            load_in_4bit=True,
+            bnb_4bit_quant_type=load_in_4bit.quant_type,
+            bnb_4bit_use_double_quant=load_in_4bit.double_quant,
+            llm_int8_skip_modules=None if load_in_4bit.skip_modules is None else list(load_in_4bit.skip_modules),
+        )
+    model, _ = _load(expected, **options)
     if not expected.adapter_folders:
         logits = _logits(model, prompts)
         return logits, logits

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from qconvert import views
 from qconvert.checkpoint import Checkpoint
+from qconvert.checks import pooled
 from qconvert.checks.examine import Findings
 from qconvert.checks.measure import measure
 from qconvert.checks.model_folder import embedding_name
@@ -13,7 +14,6 @@ from qconvert.checks.verdict import can_tell_sibling, judge
 from qconvert.dtypes import Floats
 from qconvert.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import Gguf
-from qconvert.formats.stored import Stored
 from qconvert.lowrank import Merged
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor, may_be_infinite
@@ -23,19 +23,19 @@ _HEADS = ("lm_head.weight", "language_model.lm_head.weight", "output.weight")
 
 def prove(
     output: Checkpoint | Gguf,
-    base: Checkpoint,
     expected: Checkpoint,
     findings: Findings,
     quick: bool,
     threads: int | None,
     progress: Progress | None,
 ) -> MergeProof | None:
-    """`expected` is `base` with the adapters merged in, lazily."""
-    pairs, absent = _pairs(output, _with_replacements(expected, base))
+    """`expected` is the base with the adapters merged in, lazily."""
+    findings.problems += pooled.compare(output, expected)
+    pairs, absent = _pairs(output, _with_replacements(expected))
     if (misfits := [pair for pair in pairs if pair.first.shape != pair.second.shape]) or not pairs:
         what = f"{fold_names(pair.name for pair in misfits)} do not fit" if misfits else "no tensor has a place in"
         shapes = [show_shape(tensor.shape) for pair in misfits[:1] for tensor in (pair.second, pair.first)] or ["", ""]
-        message, hint = f"{what} the base `{base.label}`", "give the base that it was made from"
+        message, hint = f"{what} the base `{expected.label}`", "give the base that it was made from"
         findings.problems.append(Problem("wrong-base", message, hint, expected=shapes[0], found=shapes[1]))
         return None
     if absent:
@@ -82,14 +82,14 @@ def _common_rows(pair: Pair) -> Pair:
     return Pair(pair.name, views.slice_rows(first, 0, rows), views.slice_rows(second, 0, rows))
 
 
-def _with_replacements(expected: Checkpoint, base: Checkpoint) -> Checkpoint:
+def _with_replacements(expected: Checkpoint) -> Checkpoint:
     """Give parts to `modules_to_save` and trained tokens too, so that a head that reverted shows as skipped."""
-    tensors, base_paths = dict(expected.tensors), {file.path for file in base.files}
+    tensors = dict(expected.tensors)
+    base = expected.unmerged or expected.tensors
+    from_base = set(base.values())  # under any name: layers may be repeated, and a prefix added
     for name, tensor in expected.tensors.items():
-        is_unchanged = tensor.packing or (isinstance(tensor, Stored) and tensor.file.path in base_paths)
-        old = base.tensors.get(
-            name if name in base.tensors or name not in _HEADS else embedding_name(base.tensors) or ""
-        )
+        is_unchanged = tensor.packing or tensor in from_base
+        old = base.get(name if name in base or name not in _HEADS else embedding_name(base) or "")
         if not tensor.parts and not is_unchanged and old and old.shape == tensor.shape:
             tensors[name] = Merged(old, _difference(tensor, old))
     return replace(expected, tensors=tensors)

@@ -107,10 +107,13 @@ def _is_changed(measure: Measure) -> bool:
 def _sibling(base_is_packed: bool, found: str) -> Problem:
     if base_is_packed:
         message = "it seems to be made from the 16-bit sibling of this packed base"
-        hint = "that is better on general text, and further from what was trained; to accept it, give that `--base`"
+        hint = (
+            "that is better on general text, and further from what was trained; "
+            "to accept it, give that `--base` with `--no-simulate-nf4`"
+        )
     else:
         message = "it seems to be made from a 4-bit sibling of this base"
-        hint = "that reproduces QLoRA training; to accept it, give that `--base`, or add `--simulate-nf4`"
+        hint = "that reproduces QLoRA training; to accept it, give that `--base`, `--simulate-nf4` or `--simulate-fp4`"
     return Problem("sibling-base", message, hint, expected="weights equal to the base's", found=f"a gap of {found}")
 
 
@@ -165,8 +168,8 @@ class _Update:
         message += "" if pool is self._all else f": those tensors keep {pool.kept:.2f}"
         hint = "`qconvert gguf --base BASE --adapter ADAPTER` keeps it whole in the same types"
         if is_float:
-            hint = "merge with `--dtype f32`, or go straight from the adapter with `qconvert gguf`"
-        # The nearest 16-bit values are a right merge, and no tool does better in that type.
+            hint = "`qconvert merge --base BASE --adapter ADAPTER` keeps it whole in the same type"
+        # The nearest 16-bit values are a right merge.
         return self._problem("lost-in-rounding", message, hint, is_warning=is_float and not is_absent)
 
     def _scale(self, astray: Pool) -> Problem:
@@ -207,6 +210,10 @@ class _Update:
         if pool.is_within(scale, scale, slack):
             return True
         low, high = self._range(pool, scale)
+        if low < 0.95 * scale and all(member.stored_as == "BF16" for member in pool.members):
+            # Rounding to nearest keeps `low`, and ours at least 0.95. No rounding gives what lies between.
+            is_nearest = pool.is_within(low, low, slack + 0.1 * (high - low))
+            return is_nearest or pool.is_within(0.95 * scale, high, slack)
         return pool.is_within(low, high, slack + 0.1 * (high - low))  # the range is from a sample
 
     def _range(self, pool: Pool, scale: float) -> tuple[float, float]:

@@ -50,14 +50,21 @@ inputs = _together(
         "--adapter", "--lora", "adapters", type=PATH, multiple=True, metavar="A", help="A folder or hub id. Repeatable."
     ),
     click.option("--weight", "weights", type=float, multiple=True, metavar="X", help="One for each adapter, in order."),
-    flag("--simulate-nf4", "Pass a 16-bit base through NF4 first, as training with load_in_4bit did."),
-    flag("--double-quant", "With --simulate-nf4: training used double quantization."),
+    click.option(
+        "--simulate-nf4/--no-simulate-nf4",
+        default=None,
+        help="Pass a 16-bit base through NF4 as load_in_4bit did, or keep it as it is. Default: as training recorded.",
+    ),
+    flag("--simulate-fp4", "Pass it through FP4, which load_in_4bit uses unless it is told otherwise."),
+    click.option(
+        "--double-quant/--no-double-quant", default=None, help="Whether a simulated base has double quantization."
+    ),
     click.option(
         "--skip-module",
         "skip_modules",
         multiple=True,
         metavar="NAME",
-        help="With --simulate-nf4: a module that training left in 16 bits. Repeatable.",
+        help="A module that a simulated base leaves in 16 bits. Repeatable.",
     ),
 )
 

@@ -5,18 +5,23 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
-from qconvert.adapters import Adapter, is_adapter, merge_adapters, open_adapter_at
+from qconvert.adapters import is_adapter, merge_adapters, open_adapter_at, record
+from qconvert.adapters.as_trained import Choice, base_as_trained
+from qconvert.adapters.named_base import SNAPSHOT, named_base
+from qconvert.adapters.repeats import refuse_repeats
 from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Refusal, fold_names, refusal
+from qconvert.errors import refusal
 from qconvert.formats.folder import is_model, open_checkpoint, read_config
 from qconvert.formats.location import Location, Source, locate
 from qconvert.packings import load_in_4bit
+from qconvert.packings.load_in_4bit import FourBit
+from qconvert.warning import warn
 
-__all__ = ["Inputs", "Source", "default_output", "open_model"]
+__all__ = ["Inputs", "Source", "default_output", "open_inputs", "open_model"]
 
-_SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
+Precheck: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
@@ -26,37 +31,56 @@ class Inputs:
     base: Source | None = None  # None: the base that the adapters name
     adapters: Sequence[Source] | None = None
     weights: Sequence[float] | None = None  # one for each adapter
-    simulate_nf4: bool = False  # pass a 16-bit base through NF4 first, as `load_in_4bit` does
-    double_quant: bool = False  # with `simulate_nf4`: training's `bnb_4bit_use_double_quant`
-    skip_modules: Sequence[str] | None = None  # with `simulate_nf4`: training's `llm_int8_skip_modules`
+    simulate_nf4: bool | None = None  # pass a 16-bit base through NF4, or keep it; None: as training recorded
+    simulate_fp4: bool = False
+    double_quant: bool | None = None  # of a simulated base: training's `bnb_4bit_use_double_quant`
+    skip_modules: Sequence[str] | None = None  # of a simulated base: training's `llm_int8_skip_modules`
 
 
-def open_model(
-    model: Source | None, inputs: Inputs, precheck: Callable[[dict[str, Any]], object] | None = None
-) -> Checkpoint:
+def open_model(model: Source | None, inputs: Inputs, precheck: Precheck | None = None) -> Checkpoint:
     """The base with its adapters merged in. `precheck` may refuse the base's config before weights are downloaded."""
-    simulate = inputs.simulate_nf4
-    if not simulate and (inputs.double_quant or inputs.skip_modules):
-        raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
+    checkpoint, simulated = open_inputs(model, inputs, precheck)
+    if not checkpoint.adapter_folders and not simulated:
+        _warn_of_repacking(checkpoint)
+    return checkpoint
+
+
+def open_inputs(
+    model: Source | None, inputs: Inputs, precheck: Precheck | None = None, merged: Sequence[record.Entry] = ()
+) -> tuple[Checkpoint, FourBit | None]:
+    """That model, and the settings of its base if that is simulated. `merged` is the record of an output to match."""
+    choice = _choice(inputs)
     base, places = _roles(model, inputs)
     if inputs.weights and not places:
         raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
     adapters = [open_adapter_at(place) for place in places]
-    base = base or _named_base(adapters)
+    base = base or named_base(adapters)
     if is_adapter(base.folder) and not is_model(base.names()):
         hint = "give it with `--adapter`, after any that it was trained on top of, and the whole model with `--base`"
         raise refusal("base-is-adapter", f"the base `{base.label}` is an adapter", hint)
     config = read_config(base.folder, base.label)
-    if simulate:
+    if choice.quant_type:
         load_in_4bit.check_model(config)
     if precheck:
         precheck(config)
-    checkpoint = open_checkpoint(base.folder, base.label, base.repo)
-    if simulate:
-        checkpoint = load_in_4bit.simulate_nf4(checkpoint, inputs.double_quant, inputs.skip_modules)
-    notes = [note for place in (base, *places) for note in place.notes]
-    checkpoint = replace(checkpoint, notes=(*notes, *_base_notes(checkpoint, bool(adapters), simulate)))
-    return merge_adapters(checkpoint, adapters, inputs.weights or None) if adapters else checkpoint
+    stored = open_checkpoint(base.folder, base.label, base.repo)
+    stored = replace(stored, notes=tuple(note for place in (base, *places) for note in place.notes))
+    checkpoint, simulated = base_as_trained(stored, adapters, choice, merged)
+    if not adapters:
+        return checkpoint, simulated
+    checkpoint = merge_adapters(checkpoint, adapters, inputs.weights or None)
+    refuse_repeats(stored, base, adapters, inputs.weights or None)
+    return record.with_simulation(checkpoint, len(adapters), simulated), simulated
+
+
+def _choice(inputs: Inputs) -> Choice:
+    if inputs.simulate_nf4 and inputs.simulate_fp4:
+        raise refusal("usage", "`--simulate-nf4` and `--simulate-fp4` are two different bases", "give one of them")
+    quant_type = "fp4" if inputs.simulate_fp4 else "nf4" if inputs.simulate_nf4 else None
+    keeps_floats = inputs.simulate_nf4 is not None and not quant_type
+    if keeps_floats and (inputs.double_quant or inputs.skip_modules):
+        raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
+    return Choice(quant_type, keeps_floats, inputs.double_quant, inputs.skip_modules)
 
 
 def default_output(checkpoint: Checkpoint, suffix: str) -> Path:
@@ -96,40 +120,27 @@ def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[
     return place, adapters
 
 
-def _named_base(adapters: Sequence[Adapter]) -> Location:
-    named = {(adapter.base, adapter.revision) for adapter in adapters if adapter.base}
-    if len(named) != 1:
-        listed = fold_names(sorted(name + (f"@{revision}" if revision else "") for name, revision in named))
-        message = f"the adapters name different bases: {listed}" if named else "the adapter does not name its base"
-        raise refusal("base-unknown", message, "give the base that training used with `--base`")
-    ((name, revision),) = named
-    try:
-        return locate(name, revision)
-    except Refusal as refused:
-        problem = refused.problems[0]
-        remedy = "give the base that training used with `--base FOLDER_OR_HUB_ID`"
-        if cached := _SNAPSHOT.search(name):
-            remedy = f"that was a download from the hub: pass `--base {cached[1]}/{cached[2]}@{cached[3]}`"
-        hint = f"{problem.hint}; or {remedy}" if problem.check.startswith("hub-") else remedy
-        message = f"the base that `{adapters[0].label}` names cannot be opened: {problem.message}"
-        raise Refusal(replace(problem, message=message, hint=hint)) from refused
+def _warn_of_repacking(checkpoint: Checkpoint) -> None:
+    """`merge_and_unload` on a bitsandbytes model saves files of the same form as a plain quantized release's."""
+    packings = {tensor.packing for tensor in checkpoint.tensors.values()} & {"nf4", "fp4", "int8"}
+    if packings and not _is_quantized_release(checkpoint):
+        warn(
+            f"`{checkpoint.label}` is packed as {' and '.join(sorted(map(str, packings)))}; if it came from "
+            "`merge_and_unload`, it was packed again and its fine-tune is probably lost: merge from the adapter "
+            "instead, with `--base` and `--adapter`"
+        )
 
 
-def _base_notes(checkpoint: Checkpoint, has_adapters: bool, simulated: bool) -> list[str]:
-    """Which kind of base this is. The packed one reproduces training; the 16-bit one is better on general text."""
-    packed = [tensor.packing for tensor in checkpoint.tensors.values() if tensor.packing]
-    kinds = " and ".join(sorted(set(packed)))
-    if simulated:
-        return [f"base: {len(packed)} layers passed through nf4; leave out `--simulate-nf4` to keep the 16-bit weights"]
-    if has_adapters and packed:
-        return [f"base: packed as {kinds}; for the original 16-bit weights, give that release with `--base`"]
-    if has_adapters:
-        return [
-            "base: not quantized; if training used `load_in_4bit`, `--simulate-nf4` reproduces the base that it saw"
-        ]
-    if set(packed) & {"nf4", "fp4", "int8"}:
-        return [
-            f"`{checkpoint.label}` is packed as {kinds}; if it came from `merge_and_unload`, its fine-tune is probably "
-            "lost: merge from the adapter instead, with `--base` and `--adapter`"
-        ]
-    return []
+def _is_quantized_release(checkpoint: Checkpoint) -> bool:
+    """By its name, or by a model card, which `save_pretrained` never writes."""
+    snapshot = SNAPSHOT.search(str(checkpoint.folder))
+    name = snapshot[2] if snapshot else checkpoint.folder.resolve().name
+    if "merge" in name.lower():
+        return False
+    if re.search(r"bnb-[48]bit$", name, re.IGNORECASE):
+        return True
+    card = checkpoint.folder / "README.md"
+    if not os.path.isfile(card):
+        return False
+    with card.open("rb") as file:
+        return bool(re.search(rb"(?m)^base_model_relation: *quantized", file.read(1 << 16)))

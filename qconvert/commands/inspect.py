@@ -1,11 +1,10 @@
 """`inspect`: what a model is, from its headers alone."""
 
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from qconvert.adapters import Adapter
+from qconvert.adapters.named_base import local_bases
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, sizes
 from qconvert.checks.examine import Findings, read_chat
@@ -63,9 +62,8 @@ def _with_chat(report: Inspection, subject: Subject) -> Inspection:
 
 def _local_base(adapter: Adapter) -> Checkpoint | None:
     """A base on the hub is left there: the command should not need a network."""
-    if not adapter.base or not os.path.isdir(adapter.base):
-        return None
-    return open_folder(Location(adapter.base, Path(adapter.base))).model
+    folders = local_bases(adapter)
+    return open_folder(Location(str(folders[0]), folders[0])).model if len(folders) == 1 else None
 
 
 def _adapter_facts(adapter: Adapter) -> AdapterFacts:

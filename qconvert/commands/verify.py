@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
+from qconvert.adapters import record
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file
 from qconvert.checks.examine import Findings, check_headers, check_tokenizer, check_values
@@ -11,7 +11,7 @@ from qconvert.checks.reports import MergeProof, Verification
 from qconvert.checks.subject import Subject, open_subject
 from qconvert.checks.symptoms import with_symptom
 from qconvert.commands.arguments import command, gather, given_flags
-from qconvert.commands.inputs import Inputs, Source, open_model
+from qconvert.commands.inputs import Inputs, Source, open_inputs
 from qconvert.errors import Refusal, refusal
 from qconvert.reports import Progress
 
@@ -23,8 +23,9 @@ def verify(
     base: Source | None = None,
     adapters: Source | Sequence[Source] | None = None,
     weights: float | Sequence[float] | None = None,
-    simulate_nf4: bool = False,
-    double_quant: bool = False,
+    simulate_nf4: bool | None = None,
+    simulate_fp4: bool = False,
+    double_quant: bool | None = None,
     skip_modules: Sequence[str] | None = None,
     quick: bool = False,
     run: bool = False,
@@ -40,8 +41,12 @@ def verify(
     subject, findings = open_subject(path), Findings()
     if run:
         _require_runnable(subject)
-    is_compared = bool(given_flags(inputs))
-    expected = open_model(None, inputs) if is_compared and subject.kind != "adapter" else None
+    expected, four_bit = None, None
+    if given_flags(inputs) and subject.kind != "adapter":
+        written = subject.model or subject.gguf
+        expected, four_bit = open_inputs(
+            None, inputs, merged=record.merged_adapters(written.metadata) if written else ()
+        )
     check_headers(subject, findings)
     check_tokenizer(subject, findings, quick)
     if quick:
@@ -58,7 +63,7 @@ def verify(
     if run and subject.model:
         from qconvert.checks.forward import compare_logits
 
-        logits_error = compare_logits(subject.model, expected, inputs.weights or (), _packing(inputs), findings)
+        logits_error = compare_logits(subject.model, expected, inputs.weights or (), four_bit, findings)
     elif run:
         findings.skipped.append("its logits: the faults above come first")
     is_gguf = subject.kind == "gguf" or (
@@ -93,9 +98,9 @@ def _check_fit(subject: Subject, inputs: Inputs, findings: Findings) -> None:
         findings.skipped.append("whether the adapter fits its base: give `--base`")
         return
     try:
-        open_model(subject.label, inputs)
+        open_inputs(subject.label, inputs)
     except Refusal as refused:
-        open_model(None, Inputs(base=inputs.base))  # a base that cannot be opened is no fault of the adapter
+        open_inputs(None, Inputs(base=inputs.base))  # a base that cannot be opened is no fault of the adapter
         findings.problems += refused.problems
 
 
@@ -116,16 +121,4 @@ def _prove(
             raise refusal("usage", message, "leave out `--base` and `--adapter`")
         findings.skipped.append("the merge: the faults above come first")
         return None
-    base = open_model(None, Inputs(base=expected.label))
-    return prove(output, base, expected, findings, quick, threads, progress)
-
-
-def _packing(inputs: Inputs) -> dict[str, Any] | None:
-    """The arguments of `BitsAndBytesConfig` that `simulate_nf4` stands for."""
-    if not inputs.simulate_nf4:
-        return None
-    return {
-        "bnb_4bit_quant_type": "nf4",
-        "bnb_4bit_use_double_quant": inputs.double_quant,
-        "llm_int8_skip_modules": list(inputs.skip_modules or ()) or None,
-    }
+    return prove(output, expected, findings, quick, threads, progress)

@@ -1,10 +1,10 @@
-"""The NF4 base that `load_in_4bit` makes from a 16-bit one, computed on the way through."""
+"""The 4-bit base that `load_in_4bit` makes from a 16-bit one, computed on the way through."""
 
 from functools import cache
 
 import numpy as np
 
-from qconvert.dtypes import Bytes, Floats
+from qconvert.dtypes import Bytes, Floats, byte_size
 from qconvert.memory import recent, scratch
 from qconvert.recipe import KINDS
 from qconvert.tensor import TILE_WEIGHTS, Tensor
@@ -13,13 +13,29 @@ _BLOCK, _SCALE_BLOCK = 64, 256
 _GRID = 65535
 
 
+class Cast(Tensor):
+    """A tensor as `from_pretrained(dtype=...)` loads it."""
+
+    def __init__(self, source: Tensor, dtype: str) -> None:
+        super().__init__(source.shape, dtype)
+        self._source = source
+
+    def read_into(self, start: int, out: Floats) -> None:
+        from qconvert.kernels.floats import narrow, widen
+
+        self._source.read_into(start, out)
+        if self.dtype != "F32":
+            stored = scratch("cast", (byte_size(self.dtype, out.shape),))
+            narrow(out, self.dtype, stored)
+            widen(stored, self.dtype, out)
+
+
 class RoundTrip(Tensor):
     """A matrix as bitsandbytes gives it back. Blocks run on across the ends of rows."""
 
-    packing = "nf4"
-
-    def __init__(self, source: Tensor, double_quant: bool) -> None:
+    def __init__(self, source: Tensor, double_quant: bool, quant_type: str = "nf4") -> None:
         super().__init__(source.shape, source.dtype)
+        self.packing = quant_type
         self._source, self._double_quant = source, double_quant
 
     def read_into(self, start: int, out: Floats) -> None:
@@ -31,7 +47,7 @@ class RoundTrip(Tensor):
         values = out.reshape(-1) if is_whole else np.empty(count * _BLOCK, np.float32)
         sizes = self._read_blocks(first, values)
         scales = recent(self, self._rounded_scales)[first : first + count] if self._double_quant else sizes
-        unpack_round_trip.snap(values, sizes, scales, KINDS[self.dtype])
+        unpack_round_trip.snap(values, sizes, scales, self.packing == "fp4", KINDS[self.dtype])
         if not is_whole:
             out.reshape(-1)[:] = values[skip : skip + out.size]
 

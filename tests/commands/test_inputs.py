@@ -6,26 +6,28 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.commands.inputs import default_output, open_model
+from qconvert.commands.inputs import Inputs, default_output, open_model
 from qconvert.errors import Refusal
 from qconvert.formats.safetensors import read_header
 from qconvert.formats.stored import InputFile
 from tests.support.folders import UP, WEIGHTS, update_of, write_adapter, write_base
 from tests.support.references import GOLDEN
 
+UNIT = 0.02  # of the updates, so that none looks diverged
+
 
 @pytest.fixture(autouse=True)
 def folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     base = write_base(tmp_path / "base")
-    write_base(tmp_path / "other", {UP: WEIGHTS[UP] + 100})
-    write_adapter(tmp_path / "one", base, 1)
-    write_adapter(tmp_path / "two", base, 2)
-    write_adapter(write_base(tmp_path / "both", {UP: WEIGHTS[UP] + 50}), base, 3)
-    write_adapter(tmp_path / "foreign", tmp_path / "other", 4)
-    write_adapter(tmp_path / "by name" / "legal", base, 5)
+    write_base(tmp_path / "other", {UP: WEIGHTS[UP] + 100 * UNIT})
+    write_adapter(tmp_path / "one", base, UNIT)
+    write_adapter(tmp_path / "two", base, 2 * UNIT)
+    write_adapter(write_base(tmp_path / "both", {UP: WEIGHTS[UP] + 50 * UNIT}), base, 3 * UNIT)
+    write_adapter(tmp_path / "foreign", tmp_path / "other", 4 * UNIT)
+    write_adapter(tmp_path / "by name" / "legal", base, 5 * UNIT)
     for step in (90, 100):
-        write_adapter(tmp_path / "run" / f"checkpoint-{step}", base, step / 10)
+        write_adapter(tmp_path / "run" / f"checkpoint-{step}", base, step / 10 * UNIT)
 
 
 @pytest.mark.parametrize(
@@ -36,7 +38,7 @@ def folders(tmp_path, monkeypatch):
         ("one", {"base": "other"}, 101),
         ("other", {"adapters": ["one"]}, 101),
         (None, {"base": "other"}, 100),
-        (None, {"adapters": "two"}, 2),
+        (None, {"adapters": ["two"]}, 2),
         ("one", {"adapters": [Path("two")], "weights": [0.5, 3]}, 6.5),
         (None, {"adapters": ["one", "foreign"], "base": "base"}, 5),
         ("one/adapter_model.safetensors", {"base": "other/config.json"}, 101),
@@ -50,7 +52,7 @@ def folders(tmp_path, monkeypatch):
     ],
 )
 def test_roles(model, inputs, update):
-    assert update_of(open_model(model, inputs)) == update
+    assert update_of(open_model(model, Inputs(**inputs))) == pytest.approx(update * UNIT)
 
 
 @pytest.mark.parametrize(
@@ -70,14 +72,14 @@ def test_roles(model, inputs, update):
 )
 def test_refusals(model, inputs, words):
     with pytest.raises(Refusal, match=words):
-        open_model(model, inputs)
+        open_model(model, Inputs(**inputs))
 
 
 @pytest.mark.parametrize("name", ["model.gguf", "model-old.safetensors"])
 def test_other_weight_files_do_not_stand_for_their_folder(name):
     Path("base", name).touch()
     with pytest.raises(Refusal, match="not-a-folder"):
-        open_model(f"base/{name}", {})
+        open_model(f"base/{name}", Inputs())
 
 
 @pytest.mark.parametrize(
@@ -94,31 +96,30 @@ def test_other_weight_files_do_not_stand_for_their_folder(name):
 )
 def test_a_named_base_that_is_gone(tmp_path, base, words):
     with pytest.raises(Refusal, match=words):
-        open_model(write_adapter(tmp_path / "lost", base), {})
+        open_model(write_adapter(tmp_path / "lost", base, UNIT), Inputs())
 
 
 def test_default_output(tmp_path, monkeypatch):
-    assert default_output(open_model("base/", {}), "-f16.gguf") == Path("base-f16.gguf")
-    assert default_output(open_model("run", {}), "-merged") == Path("run-checkpoint-100-merged")
+    assert default_output(open_model("base/", Inputs()), "-f16.gguf") == Path("base-f16.gguf")
+    assert default_output(open_model("run", Inputs()), "-merged") == Path("run-checkpoint-100-merged")
     monkeypatch.chdir("one")
-    assert default_output(open_model(None, {}), "-merged") == Path("one-merged")
+    assert default_output(open_model(None, Inputs()), "-merged") == Path("one-merged")
     Path("logs").mkdir()
     monkeypatch.chdir("logs")
-    assert default_output(open_model("..", {}), "-merged") == tmp_path / "one-merged"
+    assert default_output(open_model("..", Inputs()), "-merged") == tmp_path / "one-merged"
 
 
 def test_notes(tmp_path):
     stored, _ = read_header(GOLDEN / "bnb-cuda" / "packed.safetensors")
     packed = {name: tensor.load() for name, tensor in stored.items() if name.startswith("nf4_plain")}
     write_base(tmp_path / "packed", WEIGHTS | packed)
-    assert open_model("base", {}).notes == ()
-    assert "if it came from `merge_and_unload`" in open_model("packed", {}).notes[0]
-    assert open_model("one", {"base": "packed"}).notes[0].startswith("base: packed as nf4")
-    assert "`--simulate-nf4` reproduces" in open_model("one", {}).notes[0]
-    assert "2 layers passed through nf4" in open_model("one", {"simulate_nf4": True}).notes[0]
-    assert "last checkpoint" in open_model("run", {}).notes[0]
+    assert open_model("base", Inputs()).notes == ()
+    assert open_model("one", Inputs(base="packed")).notes[0].startswith("base: packed as nf4")
+    assert "nothing records how training loaded it" in open_model("one", Inputs()).notes[0]
+    assert "2 layers passed through nf4" in open_model("one", Inputs(simulate_nf4=True)).notes[0]
+    assert "last checkpoint" in open_model("run", Inputs()).notes[0]
     with pytest.raises(Refusal, match="already packed"):
-        open_model("packed", {"simulate_nf4": True})
+        open_model("packed", Inputs(simulate_nf4=True))
 
 
 @pytest.mark.parametrize("is_stopped", [False, True])

@@ -14,13 +14,14 @@ from tests.support.folders import write_base
 
 @pytest.mark.parametrize("double_quant", [False, True])
 @pytest.mark.parametrize("dtype", TORCH_NAMES)
+@pytest.mark.parametrize("quant_type", ["nf4", "fp4"])
 @pytest.mark.parametrize("shape", [(300, 512), (18, 1076), (7, 33)])
-def test_round_trip_equals_bitsandbytes(shape, dtype, double_quant):
+def test_round_trip_equals_bitsandbytes(shape, quant_type, dtype, double_quant):
     torch.manual_seed(0)
     values = (torch.distributions.StudentT(5.0).sample(shape) * 0.02).to(getattr(torch, TORCH_NAMES[dtype]))
     values[1] = 0
-    expected = dequantize_4bit(*quantize_4bit(values, quant_type="nf4", compress_statistics=double_quant)).float()
-    tensor = RoundTrip(views.constant(values.float().numpy(), dtype), double_quant)
+    expected = dequantize_4bit(*quantize_4bit(values, quant_type=quant_type, compress_statistics=double_quant)).float()
+    tensor = RoundTrip(views.constant(values.float().numpy(), dtype), double_quant, quant_type)
     # The mean of float32 scales depends, in its last bit, on the order of summing.
     tolerance = 1e-7 if double_quant and dtype == "F32" else 0
     np.testing.assert_allclose(tensor.array(), expected.numpy(), rtol=0, atol=tolerance)
