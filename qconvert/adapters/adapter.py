@@ -55,8 +55,8 @@ def open_adapter(folder: Path, label: str) -> Adapter:
     if not (folder / "adapter_config.json").exists():
         message = f"`{label}` has no `adapter_config.json`, which holds an adapter's scale"
         hint = "give the folder that training saved, or copy the file from there"
-        if torchtune.has_own_format(folder):
-            hint = "torchtune exports some models only merged: give the epoch's folder that holds the merged weights"
+        if torchtune.has_own_format(path.name for path in folder.glob("*")):
+            hint = "this is torchtune's own format: give the merged model that its `FullModelHFCheckpointer` saves"
         raise refusal("adapter-config", message, hint)
     config = read_json(folder / "adapter_config.json")
     from_mlx = _is_mlx(config, folder)

@@ -14,6 +14,7 @@ from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_
 from qconvert.errors import fold_names, refusal, show_shape
 from qconvert.packings import mlx
 from qconvert.tensor import Tensor
+from qconvert.warning import warn
 
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _KEY_OR_VALUE = re.compile(r"layers\.(\d{1,9})\.self_attn\.[kv]_proj")
@@ -53,7 +54,7 @@ class Binder:
         self._check_shards()
         self._check_depth()
         if self._zero:
-            draft.notes.append(f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero")
+            warn(f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero")
         if self._dead:
             draft.notes.append(f"the model never uses {fold_names(self._dead)}, so those updates are left out")
 
@@ -67,7 +68,8 @@ class Binder:
             draft.fault(name, "adapter-ambiguous", "the adapter has two updates for {}", "save the adapter again")
         self._bound.add(name)
         if torchtune.is_export(self._adapter.config):
-            lora = torchtune.as_trained(lora, draft.tensors[name], draft.text_config, self._adapter.folder)
+            file_names = self._adapter.place.names() if self._adapter.place else ()
+            lora = torchtune.as_trained(lora, draft.tensors[name], draft.text_config, file_names)
         factors, by_column, has = lora.factors, lora.by_column, draft.tensors[name].shape
         if not lora.embedding and not lora.kernel and self._is_input_first(name, factors):
             factors, by_column = factors.transposed(), True

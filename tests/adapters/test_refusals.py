@@ -15,6 +15,7 @@ from qconvert.commands.merge import merge
 from qconvert.commands.verify import verify
 from qconvert.errors import Refusal
 from qconvert.formats.folder import open_checkpoint
+from qconvert.warning import ConversionWarning
 from tests.support.references import GOLDEN
 
 CURRENT = GOLDEN / "adapters" / "transformers-5.27.1-peft-0.22.0"
@@ -321,11 +322,11 @@ def test_one_adapter_given_twice(tmp_path):
     assert "give it once" in refused(tmp_path, [CURRENT / "llama-patterns", variant(tmp_path / "copy")])
 
 
-def test_zero_updates_among_others_get_a_note(tmp_path):
+def test_zero_updates_among_others_get_a_warning(tmp_path):
     adapter = open_adapter(variant(tmp_path / "adapter", tensors=each("q_proj.lora_B", np.zeros_like)), "adapter")
     base = open_checkpoint(CURRENT / "llama", "base")
-    merged = merge_adapters(base, [adapter])
-    assert "`model.layers.{0..1}.self_attn.q_proj` unchanged" in merged.notes[-1]
+    with pytest.warns(ConversionWarning, match=r"`model\.layers\.\{0\.\.1\}\.self_attn\.q_proj` unchanged"):
+        merged = merge_adapters(base, [adapter])
     assert {name.split(".")[-2] for name in base.tensors if merged.tensors[name] is not base.tensors[name]} == {
         "v_proj"
     }

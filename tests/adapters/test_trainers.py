@@ -1,6 +1,7 @@
 """Adapters laid out as each trainer's source writes them. The truth is the model in PEFT or transformers."""
 
 import json
+import warnings
 
 import pytest
 import torch
@@ -171,6 +172,10 @@ def test_torchtune_reorders_what_it_trained_in_transformers_order(lab):
     trained = lab.train(tf.Qwen2ForCausalLM(tf.Qwen2Config(**TEXT)), target_modules=ATTENTION, use_dora=True)
     as_torchtune(lab, lambda key, heads: torch.cat([heads[:, ::2], heads[:, 1::2]], 1) if "lora_B" in key else heads)
     with pytest.warns(ConversionWarning, match="torchtune"):
+        lab.check(trained)
+    (lab.adapter / "adapter_model.pt").touch()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*torchtune", ConversionWarning)
         lab.check(trained)
 
 

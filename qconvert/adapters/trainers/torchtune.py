@@ -5,8 +5,9 @@ neighbours, so it reorders `q_proj` and `k_proj` as it loads them, and the expor
 slips, which are undone here: DoRA's magnitudes stay in torchtune's order, and B is reordered for every family.
 """
 
+import re
+from collections.abc import Iterable
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from qconvert.adapters.edits import Lora
 from qconvert.tensor import Tensor
 from qconvert.warning import warn
 
-OWN_FORMAT = ("adapter_model.pt", "adapter_[0-9]*.pt")  # the same adapter under torchtune's names, for resuming
+_OWN_FORMAT = re.compile(r"adapter_(model|[0-9]+)\.pt")  # the same adapter under torchtune's names, for resuming
 
 # All that the recipes write. They never write `use_dora`, but people add it so that PEFT can load the adapter.
 _KEYS = {"r", "lora_alpha", "target_modules", "peft_type"}
@@ -28,15 +29,15 @@ _HEAD_COUNTS = {"q_proj": "num_attention_heads", "k_proj": "num_key_value_heads"
 _SAMPLED_HEADS = 4
 
 
-def has_own_format(folder: Path) -> bool:
-    return any(any(folder.glob(pattern)) for pattern in OWN_FORMAT)
+def has_own_format(file_names: Iterable[str]) -> bool:
+    return any(map(_OWN_FORMAT.fullmatch, file_names))
 
 
 def is_export(config: dict[str, Any]) -> bool:
     return config.keys() - _OPTIONAL_KEYS == _KEYS
 
 
-def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], folder: Path) -> Lora:
+def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], file_names: Iterable[str]) -> Lora:
     """An exported update to `weight`, with its rows in that weight's order."""
     heads = text_config.get(_HEAD_COUNTS.get(lora.module.rpartition(".")[2], ""))
     if not isinstance(heads, int) or heads < 1 or weight.rows % (2 * heads) or weight.shape != lora.factors.shape:
@@ -44,7 +45,7 @@ def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], folder: 
     # For each of transformers' rows, its place in torchtune.
     places = np.arange(weight.rows).reshape(heads, -1, 2).transpose(0, 2, 1).ravel()
     if text_config.get("model_type") in _NEVER_REORDERED:
-        if not has_own_format(folder):
+        if not has_own_format(file_names):
             warn(
                 "`adapter_config.json` has just the keys that torchtune writes, so torchtune's wrong reordering of "
                 '`q_proj` and `k_proj` is undone; if another program wrote it, add `"task_type": "CAUSAL_LM"` there'
