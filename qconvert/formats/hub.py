@@ -1,6 +1,7 @@
 """Models on the Hugging Face hub, through huggingface_hub's cache. Weights are downloaded as late as possible."""
 
 import json
+import os
 import re
 import threading
 import time
@@ -17,10 +18,9 @@ from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_st
 from qconvert import limits
 from qconvert.dtypes import Bytes
 from qconvert.errors import Refusal, refusal
-from qconvert.formats.hub_files import matching, small_files
+from qconvert.formats.hub_files import download_side_files, training_folders
 from qconvert.formats.hub_requests import Answer, NotTheHub, ask
 from qconvert.formats.json_file import open_input
-from qconvert.formats.location import run_folder
 from qconvert.formats.stored import InputFile
 from qconvert.formats.unfinished import Span
 from qconvert.publish import require_space
@@ -33,7 +33,8 @@ _FIRST_RANGE = 1 << 17  # holds the header of most shards
 
 class _Listing(NamedTuple):
     commit: str
-    paths: list[str]  # of every file, from the repository's root
+    paths: list[str]  # from the repository's root
+    is_whole: bool = True  # or else it has only what another program happened to download
 
 
 class Repo:
@@ -48,21 +49,29 @@ class Repo:
         self._prefix = subfolder + "/" if subfolder else ""
         self._pending: dict[Path, HubFile] = {}
         self.notes: list[str] = []
-        cached = self._cached_snapshot()
+        self._cache = Path(hub.constants.HF_HUB_CACHE, "models--" + repo_id.replace("/", "--")).expanduser().resolve()
+        cached = self._cached_listing()
         try:
             listing = self._ask(self._list_files, briefly=cached is not None)
         except Refusal as refused:
             if cached is None:
                 raise
-            self._snapshot = cached
-            listing = self._list_cached(refused)
-        else:
-            self._snapshot = cached if cached and cached.name == listing.commit else self._start_snapshot(listing)
-            _save_listing(self._snapshot, listing.paths)
-        self.commit, self._paths = listing
+            listing = cached
+            self._report_fallback(cached, refused)
+        self.commit, self._paths = listing.commit, listing.paths
+        self._snapshot = self._cache / "snapshots" / self.commit
         self.folder = self._snapshot / subfolder
         self.names = self.names_under(self.folder)
-        self._download_small_files()
+        config = self._nearest_config()
+        if cached is None or cached.commit != self.commit:  # asking by the branch's name records its commit
+            self._ask(lambda: hub.hf_hub_download(repo_id, self._prefix + config, revision=revision))
+        if listing.is_whole:
+            _save_listing(self._snapshot, listing.paths)
+        if _ADAPTER_CONFIG in self.names:
+            for folder in training_folders(self.folder):
+                self.fetch_side_files(folder, of_training=True)
+        elif config in _CONFIGS:
+            self.fetch_side_files(self.folder, of_training=False)
 
     def names_under(self, folder: Path) -> set[str]:
         """Of the files at any depth in a folder of the snapshot, whether downloaded yet or not."""
@@ -86,6 +95,11 @@ class Repo:
             needed = sum(sizes.values()) + (0 if path in sizes else self.size(path))
             require_space(self.folder, needed, f"the download of `{self.id}`")
         return self._download(path)
+
+    def fetch_side_files(self, folder: Path, *, of_training: bool) -> None:
+        """The configs, tokenizer files and the like in a folder of the snapshot."""
+        names = self.names_under(folder)
+        download_side_files(names, lambda name: self._download(folder / name), of_training=of_training)
 
     def size(self, path: Path) -> int:
         def request() -> int:
@@ -113,17 +127,6 @@ class Repo:
             self._ask(lambda: hub.hf_hub_download(self.id, self._name_on_hub(path), revision=self.commit))
         return path
 
-    def _download_small_files(self) -> None:
-        is_adapter = _ADAPTER_CONFIG in self.names
-        run = run_folder(self.folder) if is_adapter else None
-        for folder in [self.folder, run] if run else [self.folder]:
-            names = self.names_under(folder)
-            paths = [self._download(folder / name) for name in small_files(names, of_training=is_adapter)]
-            # A custom architecture's code is copied to a merged folder. It is never run.
-            if any(b'"auto_map"' in path.read_bytes() for path in paths if path.name.endswith("config.json")):
-                for name in matching(names, ["*.py"]):
-                    self._download(folder / name)
-
     def _list_files(self) -> _Listing:
         try:
             info = hub.HfApi().model_info(self.id, revision=self.revision, timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
@@ -133,55 +136,49 @@ class Repo:
             raise NotTheHub
         return _Listing(str(info.sha), [file.rfilename for file in info.siblings or ()])
 
-    def _start_snapshot(self, listing: _Listing) -> Path:
-        """Download the config. Asking by the branch's name records its commit, for use offline."""
-        config = next((self._prefix + name for name in _CONFIGS if self._prefix + name in listing.paths), None)
-        if config is None:
-            raise self._no_model(listing.paths)
-        path = self._ask(lambda: hub.hf_hub_download(self.id, config, revision=self.revision))
-        # That is another commit's file if the branch has just moved, or if the library fell back on the cache.
-        return self._snapshot_of(path).with_name(listing.commit)
+    def _cached_listing(self) -> _Listing | None:
+        """The files that the hub last listed for the cached commit, so that one which the cache lacks is missed.
 
-    def _snapshot_of(self, config: str) -> Path:
-        return Path(config).parents[self._prefix.count("/")]
+        The cache has `refs/BRANCH`, which holds a commit, and `snapshots/COMMIT/` (huggingface_hub's cache guide).
+        """
+        commit = self.revision or "main"
+        with suppress(OSError, ValueError):
+            commit = (self._cache / "refs" / commit).read_text().strip()
+        snapshot = self._cache / "snapshots" / commit
+        if paths := _load_listing(snapshot):
+            return _Listing(commit, paths)
+        if not any(os.path.isfile(snapshot / (self._prefix + name)) for name in _CONFIGS):
+            return None
+        paths = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
+        return _Listing(commit, paths, is_whole=False)
 
-    def _cached_snapshot(self) -> Path | None:
-        for name in _CONFIGS:
-            with suppress(ValueError, OSError):  # a name or a cache that is amiss shows in the request that follows
-                path = hub.try_to_load_from_cache(self.id, self._prefix + name, revision=self.revision)
-                if isinstance(path, str):
-                    return self._snapshot_of(path)
-        return None
-
-    def _list_cached(self, refused: Refusal) -> _Listing:
-        """The files that the hub last listed for the cached commit, so that one which the cache lacks is missed."""
-        commit = self._snapshot.name
-        in_use = f"`{self.id}` is the copy in its cache, of commit {commit[:7]}"
+    def _report_fallback(self, cached: _Listing, refused: Refusal) -> None:
+        in_use = f"`{self.id}` is the copy in its cache, of commit {cached.commit[:7]}"
         if hub.constants.HF_HUB_OFFLINE:
             self.notes.append(f"the hub was not asked, so {in_use}")
         else:
             reason = refused.problems[0].message.rpartition(": ")[2]
             warn(f"the hub did not list the model ({reason}), so {in_use}, which may not be the latest")
-        if paths := _load_listing(self._snapshot):
-            return _Listing(commit, paths)
-        paths = [self._name_on_hub(path) for path in self._snapshot.rglob("*") if path.is_file()]
-        if self._prefix + _ADAPTER_CONFIG in paths:  # PEFT downloads only the config and the weights
+        # PEFT downloads only the config and the weights.
+        if not cached.is_whole and self._prefix + _ADAPTER_CONFIG in cached.paths:
             warn(f"another program cached `{self.id}`; if it left out a tokenizer or other files, they are not used")
-        return _Listing(commit, paths)
 
-    def _no_model(self, paths: list[str]) -> Refusal:
-        within = (PurePosixPath(path) for path in paths if path.startswith(self._prefix))
-        inner = sorted({str(path.parent) for path in within if path.name in _CONFIGS})
-        hint = "give a transformers or PEFT model"
-        if inner:
-            hint = f"name a folder in it, such as `{self.id}/{inner[-1]}`"
+    def _nearest_config(self) -> str:
+        """The folder's own, or else that of a model directly in it, which `locate` may choose as it does on a disk."""
+        configs = sorted(map(PurePosixPath, self.names), key=lambda path: (len(path.parts), path))
+        config = next((path for path in configs if path.name in _CONFIGS), None)
+        if config and len(config.parts) <= 2:
+            return str(config)
         where = f"{self.id}/{self._prefix}".rstrip("/")
-        return refusal("config-missing", f"`{where}` has no `config.json` or `adapter_config.json`", hint)
+        hint = "give a transformers or PEFT model"
+        if config:
+            hint = f"name a folder in it, such as `{where}/{config.parent}`"
+        raise refusal("config-missing", f"`{where}` has no `config.json` or `adapter_config.json`", hint)
 
 
 def _listing_file(snapshot: Path) -> Path:
     """Beside `snapshots`, so that it is copied and deleted with the rest of the repository's cache."""
-    return snapshot.parents[1] / ".qconvert" / f"{snapshot.name}.json"
+    return snapshot.parent.parent / ".qconvert" / f"{snapshot.name}.json"
 
 
 def _save_listing(snapshot: Path, paths: list[str]) -> None:

@@ -42,14 +42,19 @@ def module_files(folders: Sequence[Path]) -> dict[str, Path]:
     if not listing:
         return files.find_latest(folders, [SETTINGS, BACKBONE_SETTINGS])
     folders = folders[listing[-1] :]
+    return files.find_latest(folders, module_patterns(folders[0] / MODULES))
+
+
+def module_patterns(listing: Path) -> list[str]:
+    """For `glob`: the files of the modules that a `modules.json` lists."""
     patterns = [MODULES, SETTINGS, BACKBONE_SETTINGS]
-    for module in read_modules(folders[0] / MODULES):
+    for module in read_modules(listing):
         folder = f"{glob.escape(module.folder)}/" if module.folder else ""
         if folder:  # a Router keeps each of its own modules one level further down
             patterns += [f"{folder}{level}{name}" for level in ("", "*/") for name in _MODULE_FILES]
         if own := _OWN_CLASS.fullmatch(module.class_path):
             patterns += [f"{own[1]}.py", f"{folder}{own[1]}.py"]
-    return files.find_latest(folders, patterns)
+    return patterns
 
 
 def read_modules(path: Path) -> list[Module]:

@@ -53,7 +53,7 @@ def weights_sent(hub):
 
 def test_only_the_files_needed_and_each_once(hub):
     unneeded = ["pytorch_model.bin", "consolidated.safetensors", "original/params.json", "trainer_state.json", "a.py"]
-    unneeded += ["train.json", "notes.txt", "requirements.txt", "README.md", "onnx/tokenizer.json", "eval.yaml"]
+    unneeded += ["train.json", "notes.txt", "requirements.txt", "onnx/tokenizer.json", "eval.yaml"]
     for name in [*unneeded, "tokenizer.json", "chat_template.jinja"]:
         (path := hub.root / "org/base/main" / name).parent.mkdir(exist_ok=True)
         path.write_text(name)
@@ -101,8 +101,16 @@ def test_revisions_and_folders(hub, tmp_path):
     assert update_of(open_model("org/base@v2", Inputs())) == 10
     assert update_of(open_model(write_adapter(tmp_path / "pinned", "org/base", revision="v2"), Inputs())) == 11
     assert update_of(open_model("me/lora/checkpoint-5@v1", Inputs())) == 5
-    with pytest.raises(Refusal, match="such as `me/lora/checkpoint-5`"):
-        open_model("me/lora@v1", Inputs())
+    assert update_of(open_model("me/lora@v1", Inputs())) == 5
+    write_adapter(hub.root / "me/runs/main/first/final", "org/base")
+    with pytest.raises(Refusal, match="such as `me/runs/first/final`"):
+        open_model("me/runs", Inputs())
+
+
+def test_the_revision_that_unsloth_wrote_is_no_revision(hub, tmp_path):
+    assert update_of(open_model(write_adapter(tmp_path / "marked", "org/base", revision="unsloth"), Inputs())) == 1
+    with pytest.raises(Refusal, match="no revision `v9`"):
+        open_model(write_adapter(tmp_path / "pinned", "org/base", revision="v9"), Inputs())
 
 
 def test_a_long_header(hub):
