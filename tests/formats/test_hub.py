@@ -57,10 +57,10 @@ def test_only_the_files_needed_and_each_once(hub):
     for name in [*unneeded, "tokenizer.json", "chat_template.jinja"]:
         (path := hub.root / "org/base/main" / name).parent.mkdir(exist_ok=True)
         path.write_text(name)
-    write_adapter(hub.root / "me/lora/main", "org/base", 2)
+    write_adapter(hub.root / "me/lora/main", "org/base", 0.2)
     for _ in range(2):
         checkpoint = open_model("me/lora", Inputs())
-        assert update_of(checkpoint) == 2
+        assert update_of(checkpoint) == 0.2
     assert (checkpoint.label, default_output(checkpoint, "-merged")) == ("org/base", Path("lora-merged"))
     sides = [
         "adapter_config.json",
@@ -86,7 +86,7 @@ def test_a_command_downloads_only_once_it_will_write(hub, tmp_path, monkeypatch)
     inputs = {"base": "org/whole", "adapters": [GOLDEN / "packings" / "adapter"]}
     assert qconvert.gguf(dry_run=True, **inputs).tensors
     with pytest.raises(Refusal, match="output-"):
-        qconvert.merge(output=hub.root, **inputs)
+        qconvert.merge(output=hub.root / "org/base/main", **inputs)
     assert "model.safetensors" not in hub.sent
     qconvert.merge(output="from hub", **inputs)
     qconvert.merge(output="from folder", **inputs | {"base": repo})
@@ -97,11 +97,11 @@ def test_a_command_downloads_only_once_it_will_write(hub, tmp_path, monkeypatch)
 
 def test_revisions_and_folders(hub, tmp_path):
     write_base(hub.root / "org/base/v2", {UP: WEIGHTS[UP] + 10})
-    write_adapter(hub.root / "me/lora/v1/checkpoint-5", "org/base", 5)
+    write_adapter(hub.root / "me/lora/v1/checkpoint-5", "org/base", 0.5)
     assert update_of(open_model("org/base@v2", Inputs())) == 10
     assert update_of(open_model(write_adapter(tmp_path / "pinned", "org/base", revision="v2"), Inputs())) == 11
-    assert update_of(open_model("me/lora/checkpoint-5@v1", Inputs())) == 5
-    assert update_of(open_model("me/lora@v1", Inputs())) == 5
+    assert update_of(open_model("me/lora/checkpoint-5@v1", Inputs())) == 0.5
+    assert update_of(open_model("me/lora@v1", Inputs())) == 0.5
     write_adapter(hub.root / "me/runs/main/first/final", "org/base")
     with pytest.raises(Refusal, match="such as `me/runs/first/final`"):
         open_model("me/runs", Inputs())
@@ -225,12 +225,12 @@ def test_a_file_that_the_cache_lacks_is_missed_offline(hub, monkeypatch):
 
 def test_a_cache_that_another_program_filled_serves_offline(hub, monkeypatch):
     cache_whole("org/base")
-    write_adapter(hub.root / "me/lora/main", "org/base", 2)
+    write_adapter(hub.root / "me/lora/main", "org/base", 0.2)
     for name in ("adapter_config.json", "adapter_model.safetensors"):
         huggingface_hub.hf_hub_download("me/lora", name)
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.warns(ConversionWarning, match="another program cached `me/lora`"):
-        assert update_of(open_model("me/lora", Inputs())) == 2
+        assert update_of(open_model("me/lora", Inputs())) == 0.2
 
 
 def test_one_failure_does_not_bring_back_an_older_commit(hub, monkeypatch):

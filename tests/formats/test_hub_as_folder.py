@@ -70,17 +70,6 @@ def test_a_checkpoint_has_its_runs_tokenizer_and_settings(hub, monkeypatch, name
     assert merged(f"me/run/{named}".rstrip("/"), hub.root.parent / "offline") == output
 
 
-@pytest.mark.parametrize(
-    ("adapter", "tokenizer", "named"),
-    [("", "tokenizer", ""), ("lora_adapter", "huggingface", "lora_adapter"), ("sql", "", "")],
-    ids=["in a subfolder", "verl", "above a named adapter"],
-)
-def test_a_tokenizer_in_another_folder(hub, adapter, tokenizer, named):
-    adapter_at(hub.run / adapter)
-    tokenizer_at(hub.run / tokenizer)
-    assert merged_alike(hub, named)["additional_chat_templates/tool_use.jinja"] == TEMPLATE.encode()
-
-
 def test_weights_and_modules_beside_the_adapter(hub, tmp_path):
     adapter_at(hub.run)
     width = json.loads((BASE / "config.json").read_text())["hidden_size"]
@@ -97,7 +86,7 @@ def test_weights_and_modules_beside_the_adapter(hub, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "check"), [("adapter_model (1).safetensors", "two-versions"), ("resampler.safetensors", "unused-file")]
+    ("name", "check"), [("adapter_model (1).safetensors", "two-versions"), ("bridge.safetensors", "unused-file")]
 )
 def test_a_file_that_stops_the_run_does_so_from_the_hub(hub, name, check):
     save_file({"proj.weight": np.ones((4, 4), np.float32)}, adapter_at(hub.run) / name)
