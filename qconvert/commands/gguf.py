@@ -25,10 +25,19 @@ from qconvert.formats import gguf_adapter
 from qconvert.formats.gguf_writer import weight_file, weight_files
 from qconvert.formats.hf_output import parse_size
 from qconvert.formats.imatrix import read_imatrix
+from qconvert.formats.value_head import refuse_value_head
 from qconvert.keep.sidefile import recall_update
 from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.reports import Conversion, Progress
-from qconvert.tokenizer import Tokenizer, gguf_metadata, gguf_name, gguf_notes, load_tokenizer, read_tokenizer
+from qconvert.tokenizer import (
+    Tokenizer,
+    gguf_metadata,
+    gguf_name,
+    gguf_notes,
+    load_tokenizer,
+    read_tokenizer,
+    tokenizer_sources,
+)
 from qconvert.warning import warn
 
 PROJECTOR = "mmproj"  # its file's variant
@@ -61,6 +70,8 @@ class GgufPlan:
     metadata: dict[str, Any]  # what all the types share
     notes: list[str]
     inputs: list[Path] = field(default_factory=list)  # read besides the checkpoint
+    tokenizer_from: str | None = None
+    template_from: str | None = None
 
 
 @command
@@ -151,18 +162,25 @@ def gguf(
     tensors = {entry.name: entry for file in planned.files for entry in file.entries}
     if short := longrope.short_context(planned.architecture, planned.metadata, tensors):
         run += ["-c", str(short)]
-        notes.append(
-            f"with a context of more than {short:,} tokens, llama.cpp and Ollama use the long-range positions even "
-            "for short texts, unlike training: set `-c` or `num_ctx` higher only for longer texts"
-        )
-        if planned.architecture in longrope.ONE_TABLE:
-            notes.append("Ollama 0.24 loads this model only from a bundle, which `qconvert ollama` makes of this file")
+        notes += _longrope_notes(short, planned.architecture)
     return replace(
         report,
         output=str(outputs.folder if len(outtypes) > 1 else first),
         notes=notes,
+        tokenizer_from=planned.tokenizer_from,
+        template_from=planned.template_from,
         next_steps=[] if report.dry_run else [shlex.join(run)],
     )
+
+
+def _longrope_notes(short: int, architecture: str) -> list[str]:
+    notes = [
+        f"with a context of more than {short:,} tokens, llama.cpp and Ollama use the long-range positions even for "
+        "short texts, unlike training: set `-c` or `num_ctx` higher only for longer texts"
+    ]
+    if architecture in longrope.ONE_TABLE:
+        notes.append("Ollama 0.24 loads this model only from a bundle, which `qconvert ollama` makes of this file")
+    return notes
 
 
 def precheck(config: dict[str, Any]) -> None:
@@ -189,6 +207,7 @@ def plan_gguf(
     `chat` sets the tokenizer's flags for chats where those differ from plain text's. With `keep_update`, a folder
     from `qconvert merge` gets its update back from its side file.
     """
+    refuse_value_head(checkpoint)
     overrides = mix.Overrides.parse(
         options.tensor_type or (),
         options.output_tensor_type,
@@ -233,7 +252,10 @@ def plan_gguf(
         notes += [f"{outtype}: {note}" for note in own_notes]
     if oversized := [entry.name for file in files if max_size and file.nbytes > max_size for entry in file.entries]:
         notes.append(f"a tensor is never cut, so parts exceed `--split-max-size` for {fold_names(oversized)}")
-    return GgufPlan(files, projector, model.architecture, shared, notes, [imatrix.path] if imatrix else [])
+    inputs = [imatrix.path] if imatrix else []
+    tokenizer_from, template_from = tokenizer_sources(checkpoint, tokenizer)
+    template_from = template_from if tokenizer.chat_templates else None
+    return GgufPlan(files, projector, model.architecture, shared, notes, inputs, tokenizer_from, template_from)
 
 
 def _plan_projector(
@@ -264,6 +286,11 @@ def _plan_projector(
 def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: bool) -> GgufPlan:
     if not checkpoint.adapter_labels:
         raise refusal("usage", f"`{checkpoint.label}` is a whole model", "`--adapter-only` needs an `--adapter`")
+    refuse_value_head(checkpoint)
+    settings = [key for key in checkpoint.trained_settings if not key.endswith("_token_id")]
+    if lost := settings + list(checkpoint.new_tokens):
+        message = f"training also changed {fold_names(lost)}, which a llama.cpp LoRA file cannot carry"
+        raise refusal("adapter-only", message, "leave out `--adapter-only` to merge it into a model")
     if (updated := families.tower_updates(checkpoint)) and not text_only:
         hint = "leave out `--adapter-only` to merge it into a model and a projector, or drop it with `--text-only`"
         raise refusal("adapter-only", f"a llama.cpp LoRA file cannot carry the update on {fold_names(updated)}", hint)
@@ -276,9 +303,8 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
         entries = [Entry(key, tensor, mix.fitting_type(wanted, tensor.width)) for key, tensor in tensors.items()]
         files.append(weight_file(name, entries, metadata | _file_type(outtype), outtype))
     notes = [*model.notes, *_left_out(updated)]
-    notes.append(
-        f"the file applies to a GGUF of its base, which `qconvert gguf {shlex.quote(checkpoint.label)}` writes"
-    )
+    for_base = shlex.join(["qconvert", "gguf", checkpoint.label, *record.simulation_flags(checkpoint.metadata)])
+    notes.append(f"the file applies to a GGUF of its base, which `{for_base}` writes")
     if load_tokenizer(checkpoint).chat_template != read_tokenizer(checkpoint.folder, checkpoint.config).chat_template:
         warn("the adapter has its own chat template: give it to llama.cpp with `--chat-template-file`")
     return GgufPlan(files, None, model.architecture, metadata, notes, [file.path for file in checkpoint.files])

@@ -53,6 +53,8 @@ class _Model:
     generation: dict[str, Any]
     notes: list[str]
     short_context: int | None  # of a LongRoPE model
+    tokenizer_from: str | None
+    template_from: str | None
     inputs: list[Path] = field(default_factory=list)
 
 
@@ -182,7 +184,13 @@ def ollama(
     if server and not report.dry_run:
         server.create(name, folder, commands, f"the bundle is written; to try again, run `{steps.pop(0)}`")
         notes.append(f"Ollama at {server.url.geturl()} now has the model as `{name}`")
-    return replace(report, notes=report.notes + notes, next_steps=[] if report.dry_run else steps)
+    return replace(
+        report,
+        notes=report.notes + notes,
+        tokenizer_from=planned.tokenizer_from,
+        template_from=planned.template_from if template is None else os.fspath(template),
+        next_steps=[] if report.dry_run else steps,
+    )
 
 
 def _default_folder(checkpoint: Checkpoint) -> Path:
@@ -229,7 +237,17 @@ def _converted(
     stops = [text for index, text in tokenizer.stops.items() if index in tokenizer.added]
     short = longrope.short_context(mapped.architecture, mapped.metadata, mapped.tensors)
     return _Model(
-        checkpoint, files, planned.metadata, chat, stops, tokenizer.generation, planned.notes, short, planned.inputs
+        checkpoint,
+        files,
+        planned.metadata,
+        chat,
+        stops,
+        tokenizer.generation,
+        planned.notes,
+        short,
+        planned.tokenizer_from,
+        planned.template_from,
+        planned.inputs,
     )
 
 
@@ -270,7 +288,10 @@ def _existing(path: Path, outtype: str | None, settings: Settings) -> _Model:
     file, notes = model.copy(_MODEL, chat, templates, settings.num_ctx)
     checkpoint = Checkpoint(str(path), path, {}, {}, files=gguf.files)
     short = longrope.short_context(model.architecture, gguf.metadata, gguf.tensors)
-    return _Model(checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes, short)
+    template_from = str(path) if model.templates else None
+    return _Model(
+        checkpoint, [file], gguf.metadata, chat, model.stops, model.generation, notes, short, str(path), template_from
+    )
 
 
 def _longrope_note(short: int, architecture: str) -> str:

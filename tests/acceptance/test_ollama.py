@@ -11,6 +11,7 @@ from qconvert.bundle import chat, modelfile
 from qconvert.bundle.conversation import Jinja
 from qconvert.bundle.differences import situations
 from qconvert.bundle.modelfile import Command
+from qconvert.bundle.thinking import with_switch
 from qconvert.errors import Refusal
 from qconvert.formats.gguf_reader import read_gguf
 from tests.support import ollama, tiny
@@ -49,7 +50,7 @@ def test_ollama_differs_from_a_released_template_only_if_the_user_is_told(server
     for path in sorted((llama_source() / "models" / "templates").glob("*.jinja")):
         templates = {"default": path.read_text("utf-8")}
         try:
-            chosen = chat.choose(templates, None, chat.Vocabulary(TOKENS, False, []), "llama", False)
+            chosen = chat.choose(templates, chat.Settings(), chat.Vocabulary(TOKENS, False, []), "llama")
         except Refusal:
             refused.append(path.stem)
             continue
@@ -59,7 +60,7 @@ def test_ollama_differs_from_a_released_template_only_if_the_user_is_told(server
         differing = []
         for situation in situations((True, False) if "thinking" in abilities else (None,)):
             talk = replace(situation.conversation, today=date.today())
-            want = Jinja(templates, TOKENS)(talk)
+            want = with_switch(Jinja(templates, TOKENS))(talk)
             if want is not None and (not talk.tools or "tools" in abilities):
                 messages = ollama.messages([message.for_jinja() for message in talk.messages])
                 got = server.prompt("released", messages, tools=talk.tools, think=talk.think, truncate=False)

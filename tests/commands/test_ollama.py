@@ -264,6 +264,7 @@ def test_a_jinja_template_replaces_the_models_in_both_files(server, tmp_path):
     assert server.token_count(name, QUESTION) == len(tokenizer.encode(want, add_special_tokens=False))
     assert read_gguf(tmp_path / "bundle" / "model.gguf").metadata["tokenizer.chat_template"] == CHATML_CHAT
     assert "<|im_end|>" in modelfile.values(commands, "PARAMETER", "stop")
+    assert (report.tokenizer_from, report.template_from) == (str(BASE), str(path))
 
 
 _CALL = '{"name": "forecast", "arguments": {"city": "Oslo"}}'
