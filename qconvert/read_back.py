@@ -4,6 +4,8 @@ numpy and the `gguf` package decode the block, and numpy multiplies a LoRA's fac
 the kernels that did those things for the file. Only a packed base is unpacked by a kernel here too.
 """
 
+import os
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -98,13 +100,17 @@ def _far_off(path: Path, blocks: Sequence[Block]) -> list[Block]:
 
 
 def _read(path: Path, blocks: Sequence[Block]) -> Bytes:
-    pieces = []
+    dtype = blocks[0].entry.type
+    size = byte_size(dtype, blocks[0].values.shape)
+    data = np.full((len(blocks), size), 0xFF, np.uint8)  # NaN in every type, should the file be short
     with path.open("rb", buffering=0) as file:
-        for entry, offset, row, values, _ in blocks:
-            size = byte_size(entry.type, values.shape)
-            file.seek(offset + byte_size(entry.type, (row + 1, entry.tensor.width)) - size)
-            pieces.append(np.frombuffer(file.read(size).ljust(size, b"\xff"), np.uint8))
-    return np.stack(pieces)
+        if sys.platform == "linux":
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        for block, out in zip(blocks, data, strict=True):
+            row_end = byte_size(dtype, (block.row + 1, block.entry.tensor.width))
+            file.seek(block.offset + row_end - size)
+            file.readinto(out.data)
+    return data
 
 
 def _decode(data: Bytes, dtype: str) -> Floats:
@@ -118,32 +124,34 @@ def _decode(data: Bytes, dtype: str) -> Floats:
 def _is_close(written: Floats, blocks: Sequence[Block], dtype: str) -> NDArray[np.bool_]:
     wanted = np.stack([block.values for block in blocks], dtype=np.float64)
     errors = np.where(written == wanted, 0, written - wanted)  # a clip bound may be infinite
-    weights = np.stack([_importance(block) for block in blocks])
+    weights = np.ones_like(errors)
+    for block, own in zip(blocks, weights, strict=True):
+        # An encoder that has an importance matrix gives up the columns that do not count.
+        if (importance := _importance(block)) is not None and importance.any():
+            own[:] = importance
     error = np.sqrt(np.average(np.square(errors), axis=1, weights=weights))
     allowances = np.array([block.allowance for block in blocks])
     is_close: NDArray[np.bool_] = error <= _rounding_errors(wanted, dtype) + allowances + _NOISE
     return is_close
 
 
-def _importance(block: Block) -> Floats:
-    """An encoder that has an importance matrix gives up the columns that do not count."""
-    importance = block.entry.importance
-    if importance is not None:
-        weights: Floats = importance[block.row // block.entry.tensor.matrix_rows % len(importance), -SPAN:]
-        if weights.any():
-            return weights
-    return np.ones_like(block.values)
+def _importance(block: Block) -> Floats | None:
+    if (importance := block.entry.importance) is None:
+        return None
+    matrix = block.row // block.entry.tensor.matrix_rows % len(importance)
+    return importance[matrix, -SPAN:]
 
 
 def _rounding_errors(blocks: NDArray[np.float64], dtype: str) -> NDArray[np.float64]:
     """The most that each block's RMS error can be. For a block type that is one step of its grid."""
-    sizes: NDArray[np.float64]
+    errors: NDArray[np.float64]
     if dtype in _FLOAT_ERRORS:
-        sizes = np.sqrt(np.square(blocks).mean(axis=1))
-        return _FLOAT_ERRORS[dtype] * sizes
+        errors = _FLOAT_ERRORS[dtype] * np.sqrt(np.square(blocks).mean(axis=1))
+        return errors
     grid = block_type(dtype).grid
-    sizes = np.abs(blocks).max(axis=1)
-    reach = 2 * sizes if grid.has_offset else sizes  # with an offset, the steps go from one extreme to the other
+    peaks = np.abs(blocks).max(axis=1)
+    reach = 2 * peaks if grid.has_offset else peaks  # with an offset, the steps go from one extreme to the other
     # Scales are f16, so those of very small values are coarse, or zero.
     largest_multiple = max(-grid.low, grid.high) * max(-grid.scale_low, grid.scale_high, 1)
-    return reach / grid.steps + _SMALLEST_HALF * largest_multiple
+    errors = reach / grid.steps + _SMALLEST_HALF * largest_multiple
+    return errors

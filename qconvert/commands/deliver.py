@@ -8,13 +8,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Problem, refuse_errors
+from qconvert.errors import Problem, Refusal, refuse_errors
 from qconvert.formats.hf_output import READ_BY_LOADERS
 from qconvert.keep.tally import Tally
 from qconvert.plan import Entry, Outcome, Plan, WeightFile
 from qconvert.publish import Contents, Destination
 from qconvert.publish.record import side_digests, with_record
 from qconvert.reports import Conversion, PlannedTensor, Progress, Variant
+from qconvert.warning import warn
 
 
 @dataclass(frozen=True)
@@ -51,10 +52,13 @@ def deliver(
     contents = Contents([file.name for file in plan.files], digests, read_with)
     destination = Destination(output, contents, is_folder, inputs, force=options.force)
     outcomes: dict[Entry, Outcome] = {}
-    if not options.dry_run:
+    size = plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)
+    if options.dry_run:
+        _warn_of_space(destination, size)
+    else:
         from qconvert.executor import run
 
-        with destination.staged(plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)) as staging:
+        with destination.staged(size) as staging:
             for file in checkpoint.files:
                 file.fetch()
             for name, content in plan.side_files.items():
@@ -88,6 +92,15 @@ def deliver(
         notes=[*checkpoint.notes, *_rounded_away(plan.files, variants)],
         replaces=destination.replaces,
     )
+
+
+def _warn_of_space(destination: Destination, size: int) -> None:
+    """No refusal, since a dry run is how to learn what an output needs."""
+    try:
+        destination.require_space(size)
+    except Refusal as refused:
+        [problem] = refused.problems
+        warn(f"{problem.message}: it needs {problem.expected}, and there are {problem.found}")
 
 
 def _rounded_away(files: list[WeightFile], variants: list[Variant]) -> Iterator[str]:

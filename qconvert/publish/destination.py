@@ -42,6 +42,9 @@ class Destination:
         """The files of the earlier output, which go."""
         return [str(self._shown / name) for name in self._earlier]
 
+    def require_space(self, size: int) -> None:
+        require_space(self._home, size, f"`{self._output}`")
+
     @contextmanager
     def staged(self, size: int) -> Iterator[Path]:
         """A folder to write `size` bytes into. They are published if the block ends without an exception."""
@@ -49,7 +52,7 @@ class Destination:
             with ExitStack() as cleanup:
                 stage = self._open_stage(cleanup)
                 self._look()  # clearing up after a killed run may have brought an earlier output back
-                require_space(self._home, size, f"`{self._output}`")
+                self.require_space(size)
                 within = self._folder.relative_to(self._home)
                 staging = stage.new / within
                 staging.mkdir(exist_ok=True)

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from qconvert.publish.stage import is_cut_short
 from tests.support.command_line import INPUTS, copy_inputs, spawn
 from tests.support.trees import snapshot
 
@@ -45,14 +46,19 @@ def large_home(tmp_path, monkeypatch):
     shutil.rmtree(tmp_path)
 
 
+def runs(home):
+    """A new folder is written beside its place, and an existing one inside."""
+    return [run for folder in (home, home / "out") for run in folder.glob(".qconvert-partial-*/run-*")]
+
+
 def writing(home):
     """A run, from the moment that it has begun to write weights."""
-    earlier = set(home.glob(".qconvert-partial-*/run-*"))
+    earlier = set(runs(home))
     options = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
     process = subprocess.Popen(
         [*QCONVERT, *JOB], preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL), **options
     )
-    while not any(any(run.glob("new/out/model-*")) for run in set(home.glob(".qconvert-partial-*/run-*")) - earlier):
+    while not any(any(run.glob("new/**/model-*")) for run in set(runs(home)) - earlier):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.002)
     return process
@@ -72,11 +78,11 @@ def test_a_signal_at_random_times(large_home, name, count):
             said = process.stderr.read()
         state = snapshot(large_home)
         if name == "SIGKILL":
-            state = {path: digest for path, digest in state.items() if not path.startswith(".qconvert-partial")}
+            state = {path: digest for path, digest in state.items() if ".qconvert-partial" not in path}
         assert "Traceback" not in said
-        if state == new:  # the signal came too late
+        if state == new or is_cut_short(large_home / "out"):  # the signal came too late, or between the renames
             seconds *= 0.8
-            assert spawn(*JOB, "--weight", "0.5").status == 0
+            assert spawn(*JOB, "--weight", "0.5").status == 0 and snapshot(large_home) == old
         else:
             assert state == old and (name == "SIGKILL" or "error[interrupted]" in said)
             struck += 1

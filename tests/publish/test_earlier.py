@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ import pytest
 import qconvert
 from qconvert.errors import Refusal
 from qconvert.publish.record import read_record
+from qconvert.warning import ConversionWarning
 from tests.support.ggufs import write_with_package
 from tests.support.references import GOLDEN, run_llama
 from tests.support.trees import snapshot
@@ -91,6 +93,12 @@ def test_an_edited_file_stays(command, name):
     with open(f"out/{name}", "a") as file:
         file.write("\n")
     refused(command, "out", name)
+
+
+def test_a_dry_run_tells_of_a_full_drive(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1000, free=99))
+    with pytest.warns(ConversionWarning, match="not enough space.*99 B"):
+        qconvert.gguf(**TINY, output="m.gguf", dry_run=True)
 
 
 def test_a_gguf_from_another_run_is_no_earlier_bundle():
