@@ -9,9 +9,13 @@ import numpy as np
 from qconvert import recipe
 from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
 from qconvert.errors import Refusal, refusal
+from qconvert.keep.merges import Merges
+from qconvert.keep.narrowing import narrow_merged
+from qconvert.keep.quantizing import encode_merged
 from qconvert.keep.tally import Tally
 from qconvert.kernels import floats
-from qconvert.kernels.encode import Keeping, encode
+from qconvert.kernels.decode import decode
+from qconvert.kernels.encode import Keeping
 from qconvert.kernels.finite import all_finite
 from qconvert.memory import recent, scratch
 from qconvert.plan import Entry
@@ -22,7 +26,7 @@ JOB_BYTES = 9 << 19  # what a job reads, and what it writes, unless one tile is 
 # How many standard deviations a loss must stand clear of chance before it is made up. On a quantized base a loss
 # is expected; on a float base there is none, unless the floats were once quantized.
 _DOUBT_IF_FLOAT = 4.0
-_SAMPLE_EVERY = 8 * TILE_WEIGHTS  # float outputs measure the update once in so many weights,
+_SAMPLE_EVERY = 8 * TILE_WEIGHTS  # float outputs that round nothing away measure the update once in so many weights,
 _SAMPLE_WEIGHTS = 1 << 16  # on about this many
 
 
@@ -41,6 +45,15 @@ def _is_encoded(entry: Entry) -> bool:
     return entry.type in BLOCK_TYPES and entry.type != entry.tensor.dtype
 
 
+def _may_lose_update(entry: Entry) -> bool:
+    """A merged folder's own values go whole into their own type, and from bf16 into the finer f16."""
+    parts = entry.tensor.parts
+    if not (parts and entry.type in ("BF16", "F16")):
+        return False
+    is_as_stored = parts.earlier is parts.update and not parts.is_exact
+    return not (is_as_stored and entry.tensor.dtype in (entry.type, "BF16"))
+
+
 class Rows:
     """Rows start..stop of the one tensor of some entries. They are read once, for all of them."""
 
@@ -51,7 +64,8 @@ class Rows:
             return
         parts = self._tensor.parts
         sources = {"values": parts.base, "update": parts.update} if parts else {"values": self._tensor}
-        if all(encoded) or (parts and not parts.is_exact):
+        needs_values = any(entry.type == "F32" for entry in entries) if parts else not all(encoded)
+        if not needs_values or (parts and not parts.is_exact):
             self._recipes = [source.recipe(start, stop, purpose) for purpose, source in sources.items()]
         else:  # the float entries need the same values
             arrays = [source.read(start, stop) for source in sources.values()]
@@ -61,13 +75,18 @@ class Rows:
         """Fill `out`, and measure how much of the update it holds."""
         if _is_encoded(entry):
             return self._as_blocks(entry, out.reshape(self._rows, -1))
+        if _may_lose_update(entry):
+            tally = narrow_merged(self._tensor, self._start, entry.type, out, self._keep_update)
+            if not math.isfinite(tally.arrived + tally.earlier_arrived):  # every written value is a term of these
+                self._require_finite(entry, out)
+            return tally
         self._as_elements(entry, out)
+        self._require_finite(entry, out)
         return self._sample(entry, out)
 
     def _read_values(self) -> Floats:
         if self._values is None:
-            self._values = scratch("floats", (self._rows, self._tensor.width), np.float32)
-            self._tensor.read_into(self._start, self._values)
+            self._values = self._tensor.read_scratch(self._start, self._start + self._rows, "floats")
         return self._values
 
     def _as_blocks(self, entry: Entry, out: Bytes) -> Tally:
@@ -78,13 +97,27 @@ class Rows:
         keeping = Keeping()
         if self._keep_update:
             doubt = _DOUBT_IF_FLOAT if tensor.parts and not tensor.parts.base.packing else 0.0
-            # Q8_0 is fine enough to keep an update unaided, and so stays ggml's to the byte.
+            # Q8_0 is fine enough to keep another tool's merge unaided, and so stays ggml's to the byte.
             keeping = Keeping(doubt, tensor.tile_rows(), seek_nf4=not tensor.packing and entry.type != "Q8_0")
         update = self._recipes[1] if tensor.parts else recipe.NOTHING
-        error, *sums = encode(entry.type, self._recipes[0], tensor.width, out, importance, update, keeping)
+        error, tally = encode_merged(entry.type, self._recipes[0], tensor.width, out, importance, update, keeping)
         if not math.isfinite(error):
             raise self._not_finite(entry)
-        return Tally(*sums) if tensor.parts else Tally()
+        if not tensor.parts:
+            return Tally()
+        if tensor.parts.earlier is tensor.parts.update:
+            return Tally(earlier_arrived=tally.arrived, earlier_energy=tally.energy)
+        return self._tally_by_merge(entry, out) if tensor.parts.earlier else tally
+
+    def _tally_by_merge(self, entry: Entry, out: Bytes) -> Tally:
+        """The encoder measures two merges as one, so their rows are decoded again."""
+        tally, step = Tally(), self._tensor.tile_rows()
+        for first in range(0, self._rows, step):
+            data, start = out[first : first + step], self._start + first
+            written = scratch("written", (len(data), self._tensor.width), np.float32)
+            decode(entry.type, data, written)
+            tally += Merges(self._tensor, start, start + len(data)).tally(written)
+        return tally
 
     def _as_elements(self, entry: Entry, out: Bytes) -> None:
         if not (entry.type == self._tensor.dtype and self._tensor.copy_into(self._start, out)):
@@ -93,6 +126,8 @@ class Rows:
                 floats.narrow(values, entry.type, out)
             else:
                 out.view(NUMPY_TYPES[entry.type])[:] = values.reshape(-1)
+
+    def _require_finite(self, entry: Entry, out: Bytes) -> None:
         if entry.type in NUMPY_TYPES and not all_finite(out, entry.type):
             is_bound = may_be_infinite(entry.name, self._tensor) and not np.isnan(self._tensor.read()).any()
             if not is_bound:
@@ -108,8 +143,7 @@ class Rows:
         count = min(self._rows, -(-_SAMPLE_WEIGHTS // tensor.width))
         first = (self._rows - count) // 2
         written = as_floats(out.reshape(self._rows, -1)[first : first + count], entry.type)
-        span = self._start + first, self._start + first + count
-        tally = Tally.of(written, tensor.parts.base.read(*span), tensor.parts.update.read(*span))
+        tally = Merges(tensor, self._start + first, self._start + first + count).tally(written)
         return tally * ((min(marks[-1] + every, tensor.rows) - marks[0]) / count)
 
     def _not_finite(self, entry: Entry) -> Refusal:

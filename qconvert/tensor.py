@@ -49,15 +49,19 @@ class Tensor(ABC):
         self.read_into(start, out)
         return out
 
+    def read_scratch(self, start: int, stop: int, purpose: str) -> Floats:
+        """Rows in this thread's scratch buffer for `purpose`."""
+        values = scratch(purpose, (stop - start, self.width), np.float32)
+        self.read_into(start, values)
+        return values
+
     def array(self) -> Floats:
         """Every value, in the tensor's shape. For small tensors."""
         return self.read().reshape(self.shape)
 
     def recipe(self, start: int, stop: int, purpose: str) -> Recipe:
         """Rows for an encoder, in this thread's scratch buffer for `purpose`. Overriding this only gains speed."""
-        values = scratch(purpose, (stop - start, self.width), np.float32)
-        self.read_into(start, values)
-        return floats(values)
+        return floats(self.read_scratch(start, stop, purpose))
 
     def tile_rows(self, weights: int = TILE_WEIGHTS) -> int:
         """The rows of a tile of at most about `weights` values: whole panels, and an even share of the tensor."""
@@ -87,7 +91,9 @@ class Parts:
 
     base: Tensor
     update: Tensor
-    is_exact: bool = True  # False if the base is only an estimate, and the sum only close to the values
+    # What of `update` was merged into the base's folder before this run. It is `update` itself where that is all.
+    earlier: Tensor | None = None
+    is_exact: bool = True  # False if the sum is only close to the values, as where the base is an estimate
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

@@ -37,13 +37,38 @@ def zeros(shape: Sequence[int], dtype: str = "F32") -> Tensor:
 
 
 def mapped(tensor: Tensor, function: Callable[[Floats], ArrayLike]) -> Tensor:
-    """`function` applied to the values, a [count, width] block at a time, in float32."""
+    """`function` applied to the values, a [count, width] block at a time, in float32.
+
+    Of a merged tensor, the new update is the change that the old one makes to the function's result.
+    """
 
     def fill(start: int, out: Floats) -> None:
         tensor.read_into(start, out)
         out[:] = function(out)
 
-    return Computed(tensor.shape, "F32", fill)
+    view = Computed(tensor.shape, "F32", fill)
+    if parts := tensor.parts:
+        base = mapped(parts.base, function)
+        base.packing = parts.base.packing
+
+        def change(update: Tensor) -> Tensor:
+            return difference(mapped(_combined(np.add, parts.base, update), function), base)
+
+        view.parts = Parts(base, *_updates(change, [parts]), is_exact=False)
+    return view
+
+
+def difference(first: Tensor, second: Tensor) -> Tensor:
+    """The values of `first` less those of `second`. It is an update, and so has no parts of its own."""
+    return _combined(np.subtract, first, second)
+
+
+def _combined(operation: np.ufunc, first: Tensor, second: Tensor) -> Tensor:
+    def fill(start: int, out: Floats) -> None:
+        first.read_into(start, out)
+        operation(out, second.read(start, start + len(out)), out=out)
+
+    return Computed(first.shape, "F32", fill)
 
 
 def whole(tensor: Tensor, shape: Sequence[int], function: Callable[[Floats], ArrayLike]) -> Tensor:
@@ -205,6 +230,17 @@ def _with_parts(build: Callable[..., Tensor], *sources: Tensor) -> Tensor:
     view.packing = next((source.packing for source in sources if source.packing), None)
     if any(source.parts for source in sources):
         parts = [source.parts or Parts(source, zeros(source.shape)) for source in sources]
-        base, update = _with_parts(build, *(part.base for part in parts)), build(*(part.update for part in parts))
-        view.parts = Parts(base, update, all(part.is_exact for part in parts))
+        base = _with_parts(build, *(part.base for part in parts))
+        is_exact = all(part.is_exact for part in parts)
+        view.parts = Parts(base, *_updates(build, parts), is_exact=is_exact)
     return view
+
+
+def _updates(build: Callable[..., Tensor], parts: Sequence[Parts]) -> tuple[Tensor, Tensor | None]:
+    """A view's `update` and `earlier`."""
+    update = build(*(part.update for part in parts))
+    if not any(part.earlier for part in parts):
+        return update, None
+    if all(part.earlier is part.update for part in parts):
+        return update, update
+    return update, build(*(part.earlier or zeros(part.update.shape) for part in parts))

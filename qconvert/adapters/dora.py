@@ -9,7 +9,7 @@ from qconvert.adapters.factors import Factors, total
 from qconvert.dtypes import Floats
 from qconvert.lowrank import LowRank, Merged
 from qconvert.memory import recent, scratch
-from qconvert.tensor import Tensor
+from qconvert.tensor import Parts, Tensor
 
 
 class DoraUpdate(Tensor):
@@ -29,23 +29,27 @@ class DoraUpdate(Tensor):
         """What each row of the base ends up multiplied by."""
         return self._carried(0, by_column=False)
 
-    def read_into(self, start: int, out: Floats, with_base: bool = False) -> None:
+    def read_into(self, start: int, out: Floats) -> None:
+        self.compute(start, out, with_base=False)
+
+    def compute(self, start: int, out: Floats, with_base: bool) -> Floats:
+        """Fill `out` with the update or the merged rows. Returns the base's rows, in a scratch buffer."""
         from qconvert.kernels.lengths import set_lengths
 
         rows, first = slice(start, start + len(out)), self._terms[0]
-        base = scratch("dora", out.shape, np.float32)
-        self._base.read_into(start, base)
+        base = self._base.read_scratch(start, start + len(out), "dora")
         if len(self._terms) == 1 and first.weight == 1 and first.magnitude and not first.by_column:
             # The usual case needs no other pass: a tile holds all that its rows' lengths depend on.
             self._unscaled[0].parts.update.read_into(start, out)
             lengths = recent(first.magnitude, first.magnitude.array).reshape(self.rows)  # the kernel trusts its size
             set_lengths(base, lengths[rows], not with_base, out)
-            return
+            return base
         np.multiply(base, self._carried(0, by_column=True), out=out)
         out *= self.row_gain()[rows, None]
         self.low_rank.read_into(start, out, add=True)
         if not with_base:
             out -= base
+        return base
 
     def _gain(self, index: int) -> Floats:
         """One term's g, at the cost of a pass over the matrix."""
@@ -94,10 +98,15 @@ class DoraMerged(Merged):
 
     def __init__(self, base: Tensor, update: DoraUpdate) -> None:
         super().__init__(base, update)
+        self.parts = Parts(base, update, is_exact=False)  # taking the base off and adding it again costs a last bit
         self._update = update
 
     def read_into(self, start: int, out: Floats) -> None:
-        self._update.read_into(start, out, with_base=True)
+        self.read_with_base(start, out)
+
+    def read_with_base(self, start: int, out: Floats) -> Floats:
+        """Also returns the base's rows, in a scratch buffer."""
+        return self._update.compute(start, out, with_base=True)
 
 
 def _ratio(magnitudes: Floats, squares: Floats) -> Floats:

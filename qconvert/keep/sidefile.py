@@ -4,7 +4,7 @@ The file is safetensors under a name that no loader looks for. For each merged t
 [matrices, rows, rank] and `K.right` [matrices, rank, width] in bf16. With DoRA, `K.gain` [rows] holds what the base's
 rows were multiplied by before `left @ right` was added. The metadata has the format's version and,
 for each K: whether its base was packed, the share of the update that the 16-bit weights hold, and two checksums
-of those weights.
+of those weights. A second merge into the folder appends its factors to the first's, along the rank.
 """
 
 import json
@@ -13,20 +13,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
-from qconvert.adapters.dora import DoraUpdate
+from qconvert.adapters.factors import product
 from qconvert.checkpoint import Checkpoint
-from qconvert.dtypes import TORCH_NAMES, Bytes, Floats
+from qconvert.dtypes import TORCH_NAMES, Floats
 from qconvert.errors import Refusal
 from qconvert.formats.json_file import parse_object
 from qconvert.formats.safetensors import read_header, weight_file
 from qconvert.formats.stored import Stored
-from qconvert.lowrank import LowRank, Merged
-from qconvert.memory import recent
+from qconvert.keep.recalled import Change, Recalled, Record, change_of
 from qconvert.plan import Entry, Epilogue, Outcome, WeightFile
-from qconvert.tensor import Parts, Tensor, pieces
+from qconvert.tensor import Tensor, pieces
 from qconvert.views import Computed
+from qconvert.warning import warn
 
 NAME = "qconvert.update"
 VERSION = "1"
@@ -36,13 +34,11 @@ _CHUNK_BYTES = 1 << 20
 
 def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
     """The side file for these shards."""
-    updates = {entry: update for file in files for entry in file.entries if (update := _low_rank(entry.tensor))}
+    updates = {entry: update for file in files for entry in file.entries if (update := change_of(entry.tensor))}
     if not updates:
         return None
     factors = [factor for entry, update in updates.items() for factor in _factor_entries(entry.name, update)]
-    for entry in updates:
-        if entry.tensor.parts and isinstance(dora := entry.tensor.parts.update, DoraUpdate):
-            factors.append(Entry(f"{entry.name}.gain", _gain_of(dora), "F32"))
+    factors += [Entry(f"{entry.name}.gain", update.gain, "F32") for entry, update in updates.items() if update.gain]
 
     def side_file(records: Mapping[Entry, tuple[float, int, int]]) -> WeightFile:
         # Fields of fixed width, so that the plan knows the file's size.
@@ -59,7 +55,8 @@ def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
         records = {}
         for entry in updates:
             outcome = outcomes[entry]
-            kept = 1 if outcome.tally.kept is None else min(max(outcome.tally.kept, 0), 2)
+            share = outcome.tally.kept_of_all
+            kept = 1 if share is None else min(max(share, 0), 2)
             records[entry] = kept, _probe(written[entry.name]), outcome.checksum
         run([side_file(records)], folder, threads, None, keep_update=False)
 
@@ -70,18 +67,9 @@ def _base_kind(tensor: Tensor) -> str:
     return "packed" if tensor.parts and tensor.parts.base.packing else "float"
 
 
-def _low_rank(tensor: Tensor) -> LowRank | None:
-    if not (tensor.parts and tensor.size):
-        return None
-    update = tensor.parts.update.low_rank if isinstance(tensor.parts.update, DoraUpdate) else tensor.parts.update
-    return update if isinstance(update, LowRank) and update.shape == tensor.shape else None
+def _factor_entries(name: str, change: Change) -> list[Entry]:
+    update = change.factors.tensor()
 
-
-def _gain_of(dora: DoraUpdate) -> Tensor:
-    return Computed((dora.rows,), "F32", lambda _, out: np.copyto(out, dora.row_gain()))
-
-
-def _factor_entries(name: str, update: LowRank) -> list[Entry]:
     def entry(side: str, rows: int, width: int) -> Entry:
         def fill(start: int, out: Floats) -> None:
             for index, first, part in pieces(start, len(out), rows):
@@ -93,28 +81,43 @@ def _factor_entries(name: str, update: LowRank) -> list[Entry]:
 
 
 def recall_update(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with `parts` on its merged tensors, if its folder has a side file that is still true."""
+    """The checkpoint with the update that its folder holds among its tensors' `parts`, if the side file is still true.
+
+    Adapters may have been merged on top. They rename and share tensors, so these are found by identity.
+    """
     path = checkpoint.folder / NAME
-    if not path.is_file() or checkpoint.adapter_folders:
+    if not path.is_file():
         return checkpoint
     try:
-        recalled = _recall(checkpoint, path)
+        records = _read_records(checkpoint.unmerged or checkpoint.tensors, path)
     except (Refusal, ValueError) as reason:
         why = reason.problems[0].message if isinstance(reason, Refusal) else reason
-        return replace(checkpoint, notes=(*checkpoint.notes, f"`{NAME}` is ignored: {why}"))
-    return replace(checkpoint, tensors=checkpoint.tensors | recalled)
+        warn(
+            f"`{NAME}` in `{checkpoint.label}` is ignored: {why}. Rounding may lose part of the update that was merged "
+            "there; converting from the original base and the adapter keeps it"
+        )
+        return checkpoint
+    recalled: dict[Tensor, Tensor] = {}
+    for tensor in checkpoint.tensors.values():
+        if record := records.get(tensor.parts.base if tensor.parts else tensor):
+            recalled[tensor] = Recalled(tensor, record)
+    return replace(
+        checkpoint, tensors={name: recalled.get(tensor, tensor) for name, tensor in checkpoint.tensors.items()}
+    )
 
 
-def _recall(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
+def _read_records(tensors: Mapping[str, Tensor], path: Path) -> dict[Tensor, Record]:
     factors, metadata = read_header(path)
     if metadata.get("qconvert.update") != VERSION:
         raise ValueError("it is in a format that this release does not know")
     changed = ValueError("the weights have changed since they were merged")
     written = path.stat().st_mtime_ns
-    recalled: dict[str, Tensor] = {}
+    records: dict[Tensor, Record] = {}
     for name, text in parse_object(metadata.get("tensors", ""), "its record").items():
         base_kind, kept, probe, whole = str(text).split()
-        stored, left, right = checkpoint.tensors.get(name), factors.get(f"{name}.left"), factors.get(f"{name}.right")
+        stored, left, right = tensors.get(name), factors.get(f"{name}.left"), factors.get(f"{name}.right")
+        if stored and stored.packing:
+            raise ValueError(f"the merged weights are packed as {stored.packing}")
         if not isinstance(stored, Stored) or stored.dtype not in TORCH_NAMES or _probe(stored) != int(probe, 16):
             raise changed
         # The side file is written last, so only a shard that is newer needs reading in full.
@@ -123,8 +126,9 @@ def _recall(checkpoint: Checkpoint, path: Path) -> dict[str, Tensor]:
         gain = factors.get(f"{name}.gain")
         if not (left and right and _fit(stored, left, right, gain) and 0 <= float(kept) <= 2):
             raise ValueError(f"its record of `{name}` is damaged")
-        recalled[name] = _Recalled(stored, left, right, gain, float(kept), base_kind == "packed")
-    return recalled
+        change = Change(replace(product(left, right), shape=stored.shape), gain)
+        records[stored] = Record(stored, change, float(kept), base_kind == "packed")
+    return records
 
 
 def _fit(stored: Stored, left: Stored, right: Stored, gain: Stored | None) -> bool:
@@ -145,42 +149,3 @@ def _checksum(stored: Stored) -> int:
     starts = range(0, stored.nbytes, _CHUNK_BYTES)
     chunks = (stored.byte_range(at, min(at + _CHUNK_BYTES, stored.nbytes), "side file") for at in starts)
     return sum(map(checksum, chunks)) % 2**32
-
-
-class _Recalled(Tensor):
-    """The stored values, which hold the share `kept` of their update."""
-
-    def __init__(
-        self, stored: Stored, left: Stored, right: Stored, gain: Stored | None, kept: float, was_packed: bool
-    ) -> None:
-        super().__init__(stored.shape, stored.dtype)
-        self._stored = stored
-
-        def update(scale: float) -> Tensor:
-            product = LowRank(self.shape, left.width, lambda i: scale * _matrix(left, i), lambda i: _matrix(right, i))
-            if gain is None:
-                return product
-
-            def fill(start: int, out: Floats) -> None:
-                """values = gain * base + product, so values - base = ((gain - 1) * values + product) / gain."""
-                gains = recent(gain, gain.array)[start : start + len(out), None]
-                stored.read_into(start, out)
-                out *= scale * (gains - 1)
-                product.read_into(start, out, add=True)
-                out /= np.where(gains == 0, np.inf, gains)
-
-            return Computed(self.shape, "F32", fill)
-
-        base = Computed(self.shape, self.dtype, Merged(stored, update(-kept)).read_into)
-        base.packing = "packed" if was_packed else None
-        self.parts = Parts(base, update(1), is_exact=False)
-
-    def read_into(self, start: int, out: Floats) -> None:
-        self._stored.read_into(start, out)
-
-    def copy_into(self, start: int, out: Bytes) -> bool:
-        return self._stored.copy_into(start, out)
-
-
-def _matrix(stack: Stored, index: int) -> Floats:
-    return stack.read(index * stack.matrix_rows, (index + 1) * stack.matrix_rows)

@@ -26,7 +26,7 @@ from qconvert.kernels.lanes import (
 from qconvert.kernels.lattice import NF4_BLOCK, UNSEEN, off_the_levels
 from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_out
 from qconvert.kernels.search import clamp, inverse, nearest_iq4, plain_scales, search
-from qconvert.kernels.steering import add_update, needs_push, next_push
+from qconvert.kernels.steering import add_update, is_tiny, mean_square, needs_push, next_push, nudge_values
 from qconvert.kernels.tries import tries
 from qconvert.recipe import ABSENT, NOTHING, Recipe
 
@@ -37,6 +37,7 @@ class Keeping(NamedTuple):
     doubt: float = math.inf  # once its loss is so many standard deviations beyond chance: never, by default
     tile_rows: int = 1 << 40  # in each run of so many rows by itself, so that bytes do not depend on how jobs are cut
     seek_nf4: bool = False  # with no update given, take the distance from NF4's levels for one, where it is small
+    nudge: float = 0.0  # round as if the update were larger by so many times itself
 
 
 def encode(
@@ -52,6 +53,14 @@ def encode(
 
     Returns the squared error, which is not finite if a value or a scale is not, and the two sums of a `Tally`.
     """
+    squares, arrived, energy = encode_tiles(dtype, values, width, out, importance, update, keeping).sum(axis=0).tolist()
+    return squares, arrived, energy
+
+
+def encode_tiles(
+    dtype: str, values: Recipe, width: int, out: Bytes, importance: Floats | None, update: Recipe, keeping: Keeping
+) -> NDArray[np.float64]:
+    """As `encode`, with the three sums for each tile."""
     shape = len(values.order), byte_size(dtype, (width,))
     if out.shape != shape or width % BLOCK_TYPES[dtype][0] or len(update.order) not in (0, len(out)):
         raise ValueError(f"cannot encode rows of {width} as {out.shape} bytes of {dtype}")
@@ -59,7 +68,9 @@ def encode(
         raise ValueError(f"{importance.shape} importances for rows of {width}")
     grid, codebook, moves = block_type(dtype)
     places = tries(dtype, grid.high, importance is not None)
-    return _encode(grid, codebook, moves, places, importance, values, update, width, keeping, thread_panel(), out)
+    sums = np.empty((math.ceil(len(out) / keeping.tile_rows), 3))
+    _encode(grid, codebook, moves, places, importance, values, update, width, keeping, thread_panel(), out, sums)
+    return sums
 
 
 @step
@@ -121,19 +132,21 @@ def _encode(
     keeping: Keeping,
     panel: Panel,
     out: Bytes,
-) -> tuple[float, float, float]:
+    sums: NDArray[np.float64],
+) -> None:
     row_bytes, is_given, is_plain = out.shape[1], update.form != ABSENT, len(places) == 0
     share = 1.0 if is_given else UNSEEN
-    all_squares = all_lost = all_energy = 0.0
     for first in range(0, len(out), keeping.tile_rows):
         last = min(first + keeping.tile_rows, len(out))
         done, steps = 0, (last - first + LANES - 1) // LANES * ((width + SPAN - 1) // SPAN)
-        squares = lost = energy = leverage = pushed = push = 0.0
+        squares = lost = energy = leverage = pushed = push = weight_size = 0.0
         is_pushing, is_found = False, keeping.seek_nf4 and not is_given and width % NF4_BLOCK == 0
         for top in range(first, last, LANES):
             for left in range(0, width, SPAN):
                 columns, own, own_leverage = min(SPAN, width - left), 0.0, 0.0
                 cook(values, width, top, left, columns, panel, panel.values)
+                if is_given and done == 0:
+                    weight_size = mean_square(panel.values, min(LANES, last - top), columns)
                 if is_given:
                     cook(update, width, top, left, columns, panel, panel.update)
                 elif is_found:  # a tile's first panel decides for it
@@ -144,13 +157,17 @@ def _encode(
                     plain_scales(grid, panel, columns // grid.run)
                 else:
                     search(grid, codebook, places, importance, left, panel, columns // grid.run)
+                if keeping.nudge:
+                    lost -= nudge_values(grid, panel, columns, keeping.nudge)
                 error, along = _round(grid, codebook, is_plain, panel, columns // grid.run, is_given or is_found)
                 _pack(moves, panel, row_bytes * columns // width, out, top, row_bytes * left // width)
 
                 squares, energy, leverage, done = squares + error, energy + own, leverage + own_leverage, done + 1
                 lost, pushed = lost - along - push * own_leverage, pushed + push * own_leverage
                 if leverage > 0:
-                    is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, keeping.doubt)
+                    seen = (top - first) * width + min(LANES, last - top) * (left + columns)
+                    doubt = 0.0 if is_tiny(energy, weight_size * seen) else keeping.doubt
+                    is_pushing |= needs_push(lost, energy, squares / (done * LANES * SPAN), done / steps, doubt)
                     push = next_push(lost, leverage, pushed, squares, done, steps) if is_pushing else 0.0
-        all_squares, all_lost, all_energy = all_squares + squares, all_lost + lost, all_energy + energy
-    return all_squares, all_energy - all_lost, all_energy
+        tile = first // keeping.tile_rows
+        sums[tile, 0], sums[tile, 1], sums[tile, 2] = squares, energy - lost, energy

@@ -9,16 +9,19 @@ import math
 
 import numpy as np
 
+from qconvert.dtypes import Floats
 from qconvert.kernels.grids import Grid
 from qconvert.kernels.jit import inline, step
 from qconvert.kernels.lanes import LANES, absolute, fma, load, splat, store, total
-from qconvert.kernels.panel import Panel
+from qconvert.kernels.panel import Panel, run_scale
 from qconvert.kernels.search import clamp, extremes
 
 _TOLERANCE = 0.015  # of a tile's update may be lost or gained before the push starts
 _RESPONSE = 0.55  # about how much of a push arrives; the feedback makes up for the rest
 _PUSHED_STEP = 0.06  # the largest entry that is pushed in full, as a share of a step
 _LARGEST_PUSH = 0.5  # as a share of the rounding error, so that it adds little to that error
+_TINY = 0.0025  # of the weights' size. Exact ties among 16-bit weights, which an update decides, inflate one this small
+_LARGEST_NUDGE = 0.75  # of a step: to the next code, and no further
 
 
 @step
@@ -45,6 +48,42 @@ def add_update(
             store(panel.values, at, fma(pushed, push, fma(update, share, load(panel.values, at))))
             energy, leverage = fma(update, update, energy), fma(pushed, update, leverage)
     return total(energy), total(leverage)
+
+
+@step
+def mean_square(values: Floats, rows: int, columns: int) -> float:
+    squares = splat(0)
+    for at in range(0, columns * LANES, LANES):
+        squares = fma(load(values, at), load(values, at), squares)
+    return float(total(squares) / (rows * columns))
+
+
+@inline
+def is_tiny(energy: float, weights_energy: float) -> bool:
+    return energy < _TINY**2 * weights_energy
+
+
+@inline
+def varied(push: float, index: int) -> float:
+    """The push, plus up to an eighth of it, in the golden ratio's sequence.
+
+    If an update's entries are all of one size, a single push would move a whole class of weights or none.
+    """
+    return push * (1 + (index * 40503 & 0xFFFF) / 0x80000)
+
+
+@step
+def nudge_values(grid: Grid, panel: Panel, columns: int, nudge: float) -> float:
+    """Move the values along the update, once their scales are set. Returns the move's product with the update."""
+    moved = splat(0)
+    for column in range(columns):
+        at = column * LANES
+        most = absolute(run_scale(grid, panel.fields, column // grid.run)[0]) * _LARGEST_NUDGE
+        before, update = load(panel.values, at), load(panel.update, at)
+        after = before + clamp(update * varied(nudge, column), 0 - most, most)
+        store(panel.values, at, after)
+        moved = fma(after - before, update, moved)
+    return float(total(moved))
 
 
 @inline
