@@ -12,7 +12,6 @@ from qconvert.checks import rounding
 from qconvert.checks.pairing import Pair, over_tiles
 from qconvert.dtypes import Floats
 from qconvert.keep.tally import Tally
-from qconvert.memory import scratch
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor
 
@@ -130,25 +129,19 @@ def _row_products(first: Floats, second: Floats) -> NDArray[np.float64]:
     return products
 
 
-def read_tile(tensor: Tensor, start: int, stop: int, purpose: str) -> Floats:
-    values = scratch(purpose, (stop - start, tensor.width), np.float32)
-    tensor.read_into(start, values)
-    return values
-
-
 @np.errstate(all="ignore")  # values that are not finite have a finding of their own
 def _tile(whole: Measure, start: int, stop: int) -> Measure:
     tile = Measure(whole.name, whole.output, whole.base, whole.update)
-    change = read_tile(whole.output, start, stop, "compared first")
+    change = whole.output.read_scratch(start, stop, "compared first")
     energies = _row_products(change, change)
     tile.count, tile.energy = change.size, float(energies.sum())
     if rounding.block_error(whole.stored_as) and (sampled := energies[::16].sum()):
         tile.peak_energy = float(rounding.peak_energy(change[::16]) * tile.energy / sampled)
-    change -= read_tile(whole.base, start, stop, "compared second")
+    change -= whole.base.read_scratch(start, stop, "compared second")
     changes = _row_products(change, change)
     tile.change_energy = float(changes.sum())
     if whole.update:
-        update = read_tile(whole.update, start, stop, "compared second")
+        update = whole.update.read_scratch(start, stop, "compared second")
         arrived, energy = rows = np.stack([_row_products(change, update), _row_products(update, update)])
         tile.tally = Tally(float(arrived.sum()), float(energy.sum()))
         tile.independent = max(0.0, float((changes * energy - arrived**2).sum())) / max(1, whole.output.width - 1)

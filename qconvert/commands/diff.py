@@ -8,7 +8,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.checks import settings
-from qconvert.checks.measure import read_tile
 from qconvert.checks.pairing import Pair, line_up, over_tiles
 from qconvert.checks.reports import Comparison, TensorDifference
 from qconvert.checks.subject import open_subject
@@ -102,7 +101,7 @@ def _values(tensor: Tensor, start: int, stop: int, purpose: str) -> NDArray[Any]
         data = tensor.byte_range(start * tensor.row_bytes, stop * tensor.row_bytes, purpose)
         values = data.view(NUMPY_TYPES[tensor.dtype]).reshape(stop - start, -1)
         return (np.abs(values) if tensor.dtype == "C64" else values).astype(np.float64)
-    return read_tile(tensor, start, stop, purpose)
+    return tensor.read_scratch(start, stop, purpose)
 
 
 def _energy(values: NDArray[Any]) -> float:

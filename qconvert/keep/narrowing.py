@@ -13,7 +13,7 @@ from qconvert.keep.making_up import make_up
 from qconvert.keep.merges import Merges
 from qconvert.keep.tally import Tally
 from qconvert.kernels import floats
-from qconvert.kernels.neighbours import dot, narrow_pushed, narrow_sum, narrow_values
+from qconvert.kernels.neighbours import Halves, dot, narrow_pushed, narrow_sum, narrow_values
 from qconvert.memory import scratch
 from qconvert.tensor import Tensor
 
@@ -27,12 +27,10 @@ def narrow_merged(tensor: Tensor, start: int, dtype: str, out: Bytes, keep_updat
         return _narrow_merges(tensor, start, stop, dtype, out, keep_update)
     if parts.is_exact:
         update = parts.update.read_scratch(start, stop, "merge update")
-        is_copied = parts.base.dtype == dtype and parts.base.copy_into(start, out)
-        base = None if is_copied else parts.base.read_scratch(start, stop, "merge base")
-        tally = Tally(*narrow_sum(base, update, dtype, out))
+        tally = Tally(*narrow_sum(_as_stored(parts.base, start, stop, dtype), update, dtype, out))
         if not (keep_update and tally.is_astray):
             return tally
-        values = parts.base.read_scratch(start, stop, "merge base") if base is None else base
+        values = parts.base.read_scratch(start, stop, "merge base")
         values += update
     else:
         base, values = _base_and_values(tensor, start, stop)
@@ -42,6 +40,13 @@ def narrow_merged(tensor: Tensor, start: int, dtype: str, out: Bytes, keep_updat
         update = np.subtract(values, base, out=base)
     lost = tally.energy - tally.arrived
     return tally + Tally(_push(values, update, lost, tally.energy, dtype, out))
+
+
+def _as_stored(base: Tensor, start: int, stop: int, dtype: str) -> Floats | Halves:
+    halves = scratch("stored", ((stop - start) * base.width,), np.uint16)
+    if base.dtype == dtype and base.copy_into(start, halves.view(np.uint8)):
+        return halves
+    return base.read_scratch(start, stop, "merge base")
 
 
 def _base_and_values(tensor: Tensor, start: int, stop: int) -> tuple[Floats, Floats]:

@@ -14,8 +14,6 @@ from qconvert.keep.tally import Tally
 from qconvert.kernels.encode import Keeping, encode_tiles
 from qconvert.recipe import ABSENT, Recipe
 
-_BEYOND_CHANCE = 5  # standard deviations
-
 
 def encode_merged(
     dtype: str, base: Recipe, width: int, out: Bytes, importance: Floats | None, update: Recipe, keeping: Keeping
@@ -28,21 +26,23 @@ def encode_merged(
         return [(squares, Tally(arrived, energy)) for squares, arrived, energy in sums.tolist()]
 
     def nudge(rows: slice, plain: Tally, amount: float) -> float:
-        ((_, nudged),) = encode_rows(rows, Keeping(nudge=amount))
-        return (nudged.arrived - plain.arrived) / (plain.energy - plain.arrived)
+        lost = plain.energy - plain.arrived
+        ((_, nudged),) = encode_rows(rows, Keeping(nudge=math.copysign(amount, lost)))
+        return (nudged.arrived - plain.arrived) / lost
 
     all_squares, whole = 0.0, Tally()
     for index, (squares, tally) in enumerate(encode_rows(slice(None), keeping)):
         rows = slice(index * keeping.tile_rows, (index + 1) * keeping.tile_rows)
-        if keeping.doubt < math.inf and update.form != ABSENT and _is_lost(tally, squares / (len(out[rows]) * width)):
+        if update.form != ABSENT and _is_astray(tally, squares / (len(out[rows]) * width), keeping.doubt):
             ((_, tally),) = encode_rows(rows, Keeping())
-            if (lost := tally.energy - tally.arrived) > 0:
+            if lost := tally.energy - tally.arrived:
                 tally += Tally(lost * make_up(partial(nudge, rows, tally), first=16.0))
         all_squares += squares
         whole += tally
     return all_squares, whole
 
 
-def _is_lost(tally: Tally, noise: float) -> bool:
+def _is_astray(tally: Tally, noise: float, doubt: float) -> bool:
     """`noise` is the mean squared rounding error."""
-    return tally.is_astray and tally.energy - tally.arrived > _BEYOND_CHANCE * math.sqrt(noise * tally.energy)
+    chance = math.sqrt(noise * tally.energy)
+    return tally.is_astray and doubt < math.inf and abs(tally.energy - tally.arrived) > (1 + doubt) * chance

@@ -4,7 +4,7 @@ Sums are taken in a fixed order, because the bytes depend on them.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,21 +16,27 @@ from qconvert.kernels.lanes import LANES, Lanes, absolute, float_bits, fma, load
 from qconvert.kernels.steering import varied
 from qconvert.recipe import BF16, KINDS
 
+Halves: TypeAlias = NDArray[np.uint16]
+
 _RUN = 128 * LANES  # values that are summed in float32, before their sum joins a float64
 
 
-def narrow_sum(base: Floats | None, update: Floats, dtype: str, out: Bytes) -> tuple[float, float]:
+def narrow_sum(base: Floats | Halves, update: Floats, dtype: str, out: Bytes) -> tuple[float, float]:
     """Fill `out` with the nearest values to `base + update`. Returns <out - base, update> and <update, update>.
 
-    With no `base`, it is what `out` holds.
+    `base` may be given as its bits in `dtype`, which saves a pass to widen it.
     """
-    arrived, energy = _in_whole_vectors(_narrow, (base, update, out.view(np.uint16)), KINDS[dtype], False)
-    return arrived, energy
+    return _narrow_from(base, update, False, dtype, out)
 
 
 def narrow_values(base: Floats, values: Floats, dtype: str, out: Bytes) -> tuple[float, float]:
     """The same, given the merged values in place of the update."""
-    arrived, energy = _in_whole_vectors(_narrow, (base, values, out.view(np.uint16)), KINDS[dtype], True)
+    return _narrow_from(base, values, True, dtype, out)
+
+
+def _narrow_from(base: Floats | Halves, given: Floats, is_merged: bool, dtype: str, out: Bytes) -> tuple[float, float]:
+    run = _narrow_halves if base.dtype == np.uint16 else _narrow_floats
+    arrived, energy = _in_whole_vectors(run, (base, given, out.view(np.uint16)), KINDS[dtype], is_merged)
     return arrived, energy
 
 
@@ -47,16 +53,16 @@ def dot(first: Floats, second: Floats) -> float:
 
 
 def _in_whole_vectors(
-    run: Callable[..., tuple[float, ...]], arrays: tuple[NDArray[Any] | None, ...], *settings: float
+    run: Callable[..., tuple[float, ...]], arrays: tuple[NDArray[Any], ...], *settings: float
 ) -> tuple[float, ...]:
     """Run a kernel on arrays of one size, and again on their last few values, padded with zeros. Its sums add up."""
-    flat: list[Any] = [None if array is None else array.reshape(-1) for array in arrays]
-    if len(sizes := {array.size for array in flat if array is not None}) != 1:
+    flat = [array.reshape(-1) for array in arrays]
+    if len(sizes := {array.size for array in flat}) != 1:
         raise ValueError(f"arrays of {sizes} values")
     sums = run(*flat, *settings)
     if not (tail := sizes.pop() % LANES):
         return sums
-    padded: list[Any] = [None if array is None else np.pad(array[-tail:], (0, LANES - tail)) for array in flat]
+    padded = [np.pad(array[-tail:], (0, LANES - tail)) for array in flat]
     more = run(*padded, *settings)
     if flat[-1].dtype == np.uint16:  # the output
         flat[-1][-tail:] = padded[-1][:tail]
@@ -69,14 +75,25 @@ def _nearest_bits(kind: int, values: Lanes) -> Lanes:
 
 
 @kernel
+def _narrow_floats(base: Floats, given: Floats, out: Halves, kind: int, is_merged: bool) -> tuple[float, float]:
+    return _narrow(base, out, False, given, out, kind, is_merged)
+
+
+@kernel
+def _narrow_halves(base: Halves, given: Floats, out: Halves, kind: int, is_merged: bool) -> tuple[float, float]:
+    return _narrow(given, base, True, given, out, kind, is_merged)
+
+
+@inline
 def _narrow(
-    base: Floats | None, given: Floats, out: NDArray[np.uint16], kind: int, is_merged: bool
+    floats: Floats, halves: Halves, in_halves: bool, given: Floats, out: Halves, kind: int, is_merged: bool
 ) -> tuple[float, float]:
+    """The base is read from one of `floats` and `halves`."""
     all_arrived = all_energy = 0.0
     for first in range(0, out.size, _RUN):
         arrived = energy = splat(0)
         for at in range(first, min(first + _RUN, out.size - LANES + 1), LANES):
-            before = widened(kind, load(out, at)) if base is None else load(base, at)
+            before = widened(kind, load(halves, at)) if in_halves else load(floats, at)
             other = load(given, at)
             change = other - before if is_merged else other
             bits = _nearest_bits(kind, other if is_merged else before + other)
@@ -89,7 +106,7 @@ def _narrow(
 
 
 @kernel
-def _narrow_pushed(values: Floats, direction: Floats, out: NDArray[np.uint16], kind: int, push: float) -> tuple[float]:
+def _narrow_pushed(values: Floats, direction: Floats, out: Halves, kind: int, push: float) -> tuple[float]:
     all_gained = 0.0
     for first in range(0, out.size, _RUN):
         gained = splat(0)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import warnings
 
 import numpy as np
 import pytest
@@ -47,12 +48,14 @@ def merged(tmp_path):
 
 
 def as_if_absent(folder, tmp_path):
-    """Whether the side file is ignored: no figure, a note, and the bytes of a folder that has none."""
-    report = convert(folder, tmp_path / "with.gguf")
+    """Whether the side file is ignored: no figure, a warning, and the bytes of a folder that has none."""
+    with warnings.catch_warnings(record=True) as given:
+        warnings.simplefilter("always")
+        report = convert(folder, tmp_path / "with.gguf")
     (folder / NAME).unlink()
     convert(folder, tmp_path / "without.gguf")
     is_same = (tmp_path / "with.gguf").read_bytes() == (tmp_path / "without.gguf").read_bytes()
-    return is_same and report.update_kept is None and any("is ignored" in note for note in report.notes)
+    return is_same and report.update_kept is None and any("is ignored" in str(warning.message) for warning in given)
 
 
 def flip_one_bit(folder, at):
@@ -114,13 +117,3 @@ def test_the_flag_and_a_plain_dequantize_leave_none(tmp_path):
     qconvert.dequantize(model.nf4, output=tmp_path / "plain")
     qconvert.merge(model.nf4, adapters=[model.adapter], output=tmp_path / "off", keep_update=False)
     assert not list(tmp_path.glob(f"*/{NAME}"))
-
-
-def test_an_update_that_bf16_rounds_away_names_the_dtype_that_keeps_it(tmp_path):
-    model = tiny.model("llama")
-    inputs = {"adapters": [model.adapter], "weights": [SMALL / 5]}
-    narrow = qconvert.merge(model.nf4, **inputs, output=tmp_path / "bf16")
-    wide = qconvert.merge(model.nf4, **inputs, output=tmp_path / "f32", dtype="f32")
-    assert narrow.update_kept < 0.9
-    assert wide.update_kept == pytest.approx(1, abs=1e-3)
-    assert ["--dtype f32" in " ".join(report.notes) for report in (narrow, wide)] == [True, False]

@@ -104,3 +104,20 @@ def test_another_tools_merge_keeps_as_much_as_with_ggml(tmp_path, kind, size):
     theirs = kept(reference_decode(ggml_encode(folder, kind), kind), NF4, update)
     assert min(theirs, kept(folder, NF4, update)) - 0.02 <= kept(result, NF4, update) < 1.1
     assert reported is None
+
+
+@pytest.mark.parametrize("size", [0.004, 0.0005])
+@pytest.mark.parametrize(("grid", "kind"), [("Q8_0", "Q8_0"), ("Q4_0", "Q4_0"), ("Q4_0", "Q5_0")])
+def test_a_base_on_the_types_own_grid_keeps_its_update(tmp_path, grid, kind, size):
+    """As a model from quantization-aware training is: rounding has no error, and takes every weight back."""
+    base, update = reference_decode(ggml_encode(FLOATS[:256], grid), grid), UNIT_UPDATE[:256] * np.float32(size)
+    result, reported = quantized(tmp_path, merged(base, update, None), kind)
+    assert kept(result, base, update) == pytest.approx(1, abs=0.05)
+    assert reported == pytest.approx(kept(result, base, update), abs=0.002)
+    assert np.linalg.norm(result - base) < 0.03 * np.linalg.norm(base)
+
+
+@pytest.mark.parametrize(("kind", "size"), [("Q8_0", 1e-4), ("Q6_K", 1e-4), ("Q4_K", 5e-4)])
+def test_a_tiny_update_on_a_16_bit_base_is_not_inflated(tmp_path, kind, size):
+    base, update = in_bf16(FLOATS), UNIT_UPDATE * np.float32(size)
+    assert kept(quantized(tmp_path, merged(base, update, None), kind)[0], base, update) == pytest.approx(1, abs=0.05)
