@@ -11,13 +11,12 @@ from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats, 
 from qconvert.errors import Refusal, refusal
 from qconvert.keep.merges import Merges
 from qconvert.keep.narrowing import narrow_merged
-from qconvert.keep.quantizing import encode_merged
+from qconvert.keep.quantizing import balance_merges, encode_merged
 from qconvert.keep.tally import Tally
 from qconvert.kernels import floats
-from qconvert.kernels.decode import decode
 from qconvert.kernels.encode import Keeping
 from qconvert.kernels.finite import all_finite
-from qconvert.memory import recent, scratch
+from qconvert.memory import recent
 from qconvert.plan import Entry
 from qconvert.tensor import TILE_WEIGHTS, may_be_infinite
 
@@ -107,16 +106,14 @@ class Rows:
             return Tally()
         if tensor.parts.earlier is tensor.parts.update:
             return Tally(earlier_arrived=tally.arrived, earlier_energy=tally.energy)
-        return self._tally_by_merge(entry, out) if tensor.parts.earlier else tally
+        return self._balance_merges(entry, out, importance, keeping) if tensor.parts.earlier else tally
 
-    def _tally_by_merge(self, entry: Entry, out: Bytes) -> Tally:
-        """The encoder measures two merges as one, so their rows are decoded again."""
+    def _balance_merges(self, entry: Entry, out: Bytes, importance: Floats | None, keeping: Keeping) -> Tally:
         tally, step = Tally(), self._tensor.tile_rows()
         for first in range(0, self._rows, step):
-            data, start = out[first : first + step], self._start + first
-            written = scratch("written", (len(data), self._tensor.width), np.float32)
-            decode(entry.type, data, written)
-            tally += Merges(self._tensor, start, start + len(data)).tally(written)
+            tile, start = out[first : first + step], self._start + first
+            merges = Merges(self._tensor, start, start + len(tile))
+            tally += balance_merges(merges, entry.type, tile, importance, keeping)
         return tally
 
     def _as_elements(self, entry: Entry, out: Bytes) -> None:

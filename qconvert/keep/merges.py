@@ -15,15 +15,15 @@ class Merges:
     def __init__(self, tensor: Tensor, start: int, stop: int) -> None:
         assert tensor.parts
         parts = tensor.parts
-        self._base = parts.base.read_scratch(start, stop, "merge base")
-        self._update = parts.update.read_scratch(start, stop, "merge update")
-        self._latest: Floats | None = self._update
+        self.base = parts.base.read_scratch(start, stop, "merge base")
+        self.update = parts.update.read_scratch(start, stop, "merge update")
+        self._latest: Floats | None = self.update
         self._earlier: Floats | None = None
         if parts.earlier is parts.update:
-            self._latest, self._earlier = None, self._update
+            self._latest, self._earlier = None, self.update
         elif parts.earlier:
             self._earlier = parts.earlier.read_scratch(start, stop, "merge earlier")
-            self._latest = self._update - self._earlier
+            self._latest = self.update - self._earlier
 
     def tally(self, written: Floats) -> Tally:
         error = self._error(written)
@@ -42,8 +42,8 @@ class Merges:
 
     @np.errstate(all="ignore")  # values that are not finite are refused later, by name
     def _error(self, written: Floats) -> Floats:
-        error: Floats = np.subtract(written, self._base, out=scratch("merge error", written.shape, np.float32))
-        error -= self._update  # last, since `base + update` would round a tiny update
+        error: Floats = np.subtract(written, self.base, out=scratch("merge error", written.shape, np.float32))
+        error -= self.update  # last, since `base + update` would round a tiny update
         return error
 
 

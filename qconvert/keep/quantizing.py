@@ -1,24 +1,32 @@
-"""Bringing an update through a block type whose grid the base's weights already lie on.
-
-A base of 4-bit integers in groups of 32 goes into Q4_0 with no error, and every small update rounds back to it. The
-encoder's own push (`kernels/steering.py`) is bounded by the rounding error, and so cannot help. Such a tile is encoded
-again with each weight nudged along the update after the scales are set, by as much as brings the update.
-"""
+"""Bringing an update through a block type where the encoder's own push (`kernels/steering.py`) does not."""
 
 import math
 from functools import partial
 
+import numpy as np
+
 from qconvert.dtypes import Bytes, Floats
 from qconvert.keep.making_up import make_up
+from qconvert.keep.merges import Merges
 from qconvert.keep.tally import Tally
+from qconvert.kernels.decode import decode
 from qconvert.kernels.encode import Keeping, encode_tiles
-from qconvert.recipe import ABSENT, Recipe
+from qconvert.memory import scratch
+from qconvert.recipe import ABSENT, Recipe, floats
+
+_BEYOND_STEERING = 0.5  # a push that works leaves less than this of the loss that chance would give
+_BALANCING_ROUNDS = 3
 
 
 def encode_merged(
     dtype: str, base: Recipe, width: int, out: Bytes, importance: Floats | None, update: Recipe, keeping: Keeping
 ) -> tuple[float, Tally]:
-    """As `encode`. Returns the squared error, and how much of the update arrived."""
+    """As `encode`. Returns the squared error, and how much of the update arrived.
+
+    A base of 4-bit integers in groups of 32 goes into Q4_0 with no error, and every small update rounds back to it.
+    The push is bounded by the rounding error, and so cannot help. Such a tile is encoded again with each weight nudged
+    along the update after the scales are set, by as much as brings the update.
+    """
 
     def encode_rows(rows: slice, how: Keeping) -> list[tuple[float, Tally]]:
         values, change = (recipe._replace(order=recipe.order[rows]) for recipe in (base, update))
@@ -42,7 +50,28 @@ def encode_merged(
     return all_squares, whole
 
 
+def balance_merges(merges: Merges, dtype: str, out: Bytes, importance: Floats | None, keeping: Keeping) -> Tally:
+    """Measure each of two merges in an encoded tile, and encode it again while either is astray.
+
+    The encoder steers their sum. The earlier one lies in the stored weights as whole steps of their type, so it can
+    arrive more readily than the latest, and at its cost.
+    """
+    written = scratch("written", merges.base.shape, np.float32)
+    decode(dtype, out, written)
+    tally, aim = merges.tally(written), merges.base
+    for _ in range(_BALANCING_ROUNDS if keeping.doubt < math.inf else 0):
+        if not tally.is_astray:
+            break
+        aim = aim + merges.missing(written)
+        encode_merged(dtype, floats(aim), aim.shape[1], out, importance, floats(merges.update), keeping)
+        decode(dtype, out, written)
+        tally = merges.tally(written)
+    return tally
+
+
 def _is_astray(tally: Tally, noise: float, doubt: float) -> bool:
     """`noise` is the mean squared rounding error."""
     chance = math.sqrt(noise * tally.energy)
-    return tally.is_astray and doubt < math.inf and abs(tally.energy - tally.arrived) > (1 + doubt) * chance
+    return (
+        tally.is_astray and doubt < math.inf and abs(tally.energy - tally.arrived) > (_BEYOND_STEERING + doubt) * chance
+    )
