@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from qconvert import families
+from qconvert.adapters.trainers.retrieval import trained_for_retrieval
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import refusal
 from qconvert.families import GgufModel, pooled, pooled_inputs
 from qconvert.families.task import Kind, Task, as_generator, read_task
-from qconvert.formats.json_file import read_json
 from qconvert.tokenizer import Tokenizer
 from qconvert.warning import warn
 
@@ -88,11 +88,8 @@ def _warn_of_lengths(task: Task) -> None:
 
 
 def _warn_of_unknown_pooling(checkpoint: Checkpoint) -> None:
-    """Trainers other than sentence-transformers pool in their own code, and save only the backbone or its LoRA."""
-    configs = (folder / "adapter_config.json" for folder in checkpoint.adapter_folders)
-    tasks = [read_json(path).get("task_type") for path in configs if path.is_file()]
-    if "FEATURE_EXTRACTION" in tasks or families.is_headless(checkpoint.config):
+    if any(map(trained_for_retrieval, checkpoint.side_folders)) or families.is_headless(checkpoint.config):
         warn(
-            "this looks like an embedding model, but no `modules.json` says how it pools, so it is written as a "
-            "language model; save it with sentence-transformers to record the pooling"
+            "this looks like an embedding model or a reranker, but no `modules.json` says how it pools, so it is "
+            "written as a language model; save it with sentence-transformers to record that"
         )

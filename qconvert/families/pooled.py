@@ -46,8 +46,8 @@ def cannot_write(message: str, check: str = "unsupported-pooling") -> Refusal:
 def backbone_config(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config of a causal model with these layers. Tied, because the language head is unused and often absent."""
     plain = {key: value for key, value in config.items() if key != "is_causal"} | {"tie_word_embeddings": True}
-    if isinstance(plain.get("text_config"), dict):
-        plain["text_config"] = backbone_config(plain["text_config"])
+    if isinstance(nested := config.get("text_config"), dict):
+        plain["text_config"] = backbone_config(nested)
     return plain
 
 

@@ -61,7 +61,7 @@ def read_task(checkpoint: Checkpoint) -> Task | None:
     """None for a model that generates text."""
     if checkpoint.metadata.get(KEY) == _GENERATE:
         return None
-    files = sentence_modules.module_files([checkpoint.folder, *checkpoint.adapter_folders])
+    files = sentence_modules.module_files(checkpoint.side_folders)
     listing = files.get(sentence_modules.MODULES)
     modules = sentence_modules.read_modules(listing) if listing else []
     names = {module.name for module in modules}

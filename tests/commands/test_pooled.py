@@ -224,6 +224,13 @@ def test_verify_fails_an_embedding_model_that_was_written_for_chat(base, tmp_pat
     assert faults(path, adapters=[adapter]) == ["wrong-pooling"]
 
 
+def test_ms_swifts_embedding_run_is_not_silently_a_chat_model(base, tmp_path):
+    adapt(load(base, tf.AutoModelForCausalLM), tmp_path / "adapter", None)
+    write_json(tmp_path / "adapter" / "args.json", {"task_type": "embedding"})
+    with pytest.warns(ConversionWarning, match="no `modules.json`"):
+        qconvert.gguf("adapter", dry_run=True)
+
+
 def test_verify_fails_an_embedding_model_without_its_end_token(base):
     write_modules(base, pools("lasttoken"))
     path = convert(base)
