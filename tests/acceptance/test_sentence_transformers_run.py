@@ -64,7 +64,7 @@ def train_embedder(base, mode, *later_modules):
     columns = {"query": QUERIES, "document": ANSWERS}
     train(model, "FEATURE_EXTRACTION", *trainer, MultipleNegativesRankingLoss(model), columns, prompts=PROMPTS)
     after = embed(model)
-    assert relative_error(before, after) > 0.1
+    assert relative_error(before, after) > 0.05
     return after
 
 

@@ -161,12 +161,13 @@ def test_what_only_llama_server_computes_is_refused_for_ollama(kind, mode, confi
 
 
 def test_an_embedding_model_needs_no_language_head_and_no_stop_token(tmp_path):
-    folder = copied("qwen2", tmp_path / "base")
+    folder = copied("qwen3", tmp_path / "base")
+    edit_json(folder / "config.json", tie_word_embeddings=False)  # and it stores no head, as Qwen3-Embedding-8B
     weights = load_file(folder / "model.safetensors")
-    bare = {name.removeprefix("model."): weight for name, weight in weights.items() if name != "lm_head.weight"}
+    bare = {name.removeprefix("model."): weight for name, weight in weights.items()}
     save_file(bare, folder / "model.safetensors", {"format": "pt"})
     write_json(folder / "generation_config.json", {"eos_token_id": ids(folder, END).item()})
-    assert set(faults(folder)) >= {"turn-end-not-stop"} and not qconvert.verify(folder).ok
+    assert {"turn-end-not-stop", "missing-tensor"} <= set(faults(folder))
 
     write_modules(folder, pools("lasttoken"))
     assert faults(folder) == []
