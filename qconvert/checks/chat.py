@@ -12,8 +12,9 @@ from qconvert.formats.gguf_reader import Gguf
 from qconvert.tokenizer import AddedToken, Tokenizer
 from qconvert.tokenizer.chat import chat_markers
 from qconvert.tokenizer.gguf_fields import ALWAYS_STOP
-from qconvert.tokenizer.reading import GENERATION_CONFIG, token_ids
+from qconvert.tokenizer.reading import GENERATION_CONFIG
 from qconvert.tokenizer.sentencepiece_file import CONTROL, UNKNOWN, USER_DEFINED
+from qconvert.tokenizer.token_ids import token_ids
 
 # Llama 2's `[INST]` is plain text by design, so it is a fault only where the vocabulary has it as a token.
 _TURN_MARKER = re.compile(r"<\|\w{1,40}\|>|<(?:start|end)_of_turn>|<\|turn>|<turn\|>")

@@ -29,7 +29,7 @@ def compare(output: Checkpoint | Gguf, expected: Checkpoint) -> Iterator[Problem
     wanted = dict(model.metadata)
     defaults: dict[str, object] = {pooling: 0, causal: True}  # each key, with what llama.cpp takes in its absence
     if task.kind is Kind.EMBEDDING:
-        wanted |= pooled_inputs.embedding_fields(task, load_tokenizer(expected), wanted[pooling], [])
+        wanted |= pooled_inputs.input_fields(expected, load_tokenizer(expected), [])
         defaults |= {_ADD_EOS: False, _EOS: None} if wanted[_ADD_EOS] else {_ADD_EOS: False}
     for key, default in defaults.items():
         right, found = wanted.get(key, default), output.metadata.get(key, default)

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from qconvert import families
 from qconvert.adapters.trainers.retrieval import trained_for_retrieval
+from qconvert.bundle.pooling import is_pooled
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import refusal
 from qconvert.families import GgufModel, pooled, pooled_inputs
@@ -24,21 +25,18 @@ def for_serving(checkpoint: Checkpoint, model: GgufModel, tokenizer: Tokenizer) 
     if task is None:
         _warn_of_unknown_pooling(checkpoint)
         return model, tokenizer
-    pooling_type = model.metadata.get(f"{model.architecture}.pooling_type")
-    if pooling_type is None:
+    if not is_pooled(model.architecture, model.metadata):
         message = f"llama.cpp has no rank head for a `{model.architecture}` reranker"
         hint = "`qconvert ollama` writes it as a language model, whose log-probabilities give the scores"
         raise refusal("unsupported-pooling", message, hint)
     warnings: list[str] = []
+    fields = pooled_inputs.input_fields(checkpoint, tokenizer, warnings)
+    for warning in warnings:
+        warn(warning)
     if task.kind is Kind.EMBEDDING:
-        fields = pooled_inputs.embedding_fields(task, tokenizer, pooling_type, warnings)
         _warn_of_lengths(task)
         if fault := _ollama_fault(model):
             warn(f"serve this file with llama-server: Ollama before 0.30 {fault}")
-    else:
-        fields = pooled_inputs.reranker_fields(checkpoint, task, tokenizer, warnings)
-    for warning in warnings:
-        warn(warning)
     plain = replace(tokenizer, chat_templates={}, add_eos=False, generation={})
     return replace(model, metadata=model.metadata | fields), plain
 
@@ -61,6 +59,20 @@ def for_ollama(checkpoint: Checkpoint) -> Checkpoint:
         hint = "`qconvert gguf` writes it for llama-server; for a later Ollama, give that file to `qconvert ollama`"
         raise refusal("ollama-pooling", f"Ollama before 0.30 {fault}", hint)
     return checkpoint
+
+
+def refuse_own_pooling(checkpoint: Checkpoint) -> None:
+    """For a LoRA file, which llama.cpp runs with the pooling of the base's GGUF."""
+    if _pooling(checkpoint) != _pooling(replace(checkpoint, adapter_folders=())):
+        message = "the adapter's `modules.json` pools differently from the base, which a LoRA file cannot carry"
+        raise refusal("adapter-only", message, "leave out `--adapter-only` to merge it into a model")
+
+
+def _pooling(checkpoint: Checkpoint) -> Kind | int | None:
+    task = read_task(checkpoint)
+    if task is None:
+        return None
+    return pooled.pooling_type(task) if task.kind is Kind.EMBEDDING else task.kind
 
 
 def _ollama_fault(model: GgufModel) -> str | None:

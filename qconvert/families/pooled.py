@@ -66,7 +66,7 @@ def add_pooling(checkpoint: Checkpoint, task: Task, architecture: str, draft: Dr
     _refuse_other_modules(task)
     language_head = draft.tensors.pop("output.weight", draft.tensors["token_embd.weight"])
     if task.kind is Kind.EMBEDDING:
-        draft.metadata["pooling_type"] = _pooling_type(task)
+        draft.metadata["pooling_type"] = pooling_type(task)
         _truncate(task, draft)
     else:
         if task.kind is Kind.CLASSIFIER:
@@ -88,7 +88,7 @@ def _refuse_other_modules(task: Task) -> None:
             raise cannot_write(message, "unsupported-module")
 
 
-def _pooling_type(task: Task) -> int:
+def pooling_type(task: Task) -> int:
     pooling = task.module("Pooling")
     if pooling is None:
         raise cannot_write("`modules.json` has no `Pooling` module, so the model gives no single vector for a text")

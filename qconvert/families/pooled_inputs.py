@@ -13,7 +13,7 @@ from typing import Any
 from qconvert.checkpoint import Checkpoint
 from qconvert.families import pooled
 from qconvert.families.config import Config
-from qconvert.families.task import Kind, Task, is_qwen3_reranker
+from qconvert.families.task import Kind, Task, is_qwen3_reranker, read_task
 from qconvert.formats.json_file import read_json
 from qconvert.tokenizer import Tokenizer, files, framing
 from qconvert.tokenizer.framing import DOCUMENT, QUERY, Frame
@@ -32,16 +32,25 @@ _QWEN3_RERANKER = (
 )
 
 
-def embedding_fields(task: Task, tokenizer: Tokenizer, pooling_type: int, warnings: list[str]) -> dict[str, Any]:
-    """The tokenizer's keys. Appends to `warnings` whatever the caller has to do to each text."""
-    prompts = prompts_of(task) | {"": _default_prompt(task)}
+def input_fields(checkpoint: Checkpoint, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
+    """The keys that override the tokenizer's. Appends to `warnings` whatever the caller has to do to each text."""
+    task = read_task(checkpoint)
+    if task is None:
+        return {}
+    if task.kind is Kind.EMBEDDING:
+        return _embedding_fields(task, tokenizer, warnings)
+    return _reranker_fields(checkpoint, task, tokenizer, warnings)
+
+
+def _embedding_fields(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
+    prompts = _prompts(task) | {"": _default_prompt(task)}
     if _uses_template(task):
         forms = {name: _render(task, tokenizer, prompt, [("user", _TEXT)], name) for name, prompt in prompts.items()}
         frame, forms = _split_off_frame(tokenizer, forms)
     else:
         frame = _plain_frame(task, tokenizer, warnings)
         forms = {name: prompt + _TEXT for name, prompt in prompts.items()}
-        _check_prompt_is_pooled(task, pooling_type, warnings)
+        _check_prompt_is_pooled(task, warnings)
     if len(frame.before) > 1 or len(frame.after) > 1:
         raise pooled.cannot_write("the tokenizer adds several tokens at one end of a text, and a GGUF can add one")
     if forces_bos(tokenizer) and not frame.before:
@@ -50,8 +59,8 @@ def embedding_fields(task: Task, tokenizer: Tokenizer, pooling_type: int, warnin
     return framing.frame_fields(frame)
 
 
-def reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
-    """The tokenizer's keys, with the template by which llama-server joins a query and a document."""
+def _reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
+    """With the template by which llama-server joins a query and a document."""
     if not task.modules and is_qwen3_reranker(checkpoint):
         return framing.rerank_fields(_QWEN3_RERANKER)
     if _uses_template(task) or (not task.modules and _names_pair_roles(tokenizer.chat_template or "")):
@@ -82,13 +91,13 @@ def _pair_fields(tokenizer: Tokenizer, frame: Frame) -> dict[str, Any]:
     return framing.rerank_fields(before + QUERY + between + DOCUMENT + after)
 
 
-def prompts_of(task: Task) -> dict[str, str]:
+def _prompts(task: Task) -> dict[str, str]:
     prompts = task.settings.section("prompts", {}).values
     return {name: prompt for name, prompt in prompts.items() if isinstance(prompt, str)}
 
 
 def _default_prompt(task: Task) -> str:
-    return prompts_of(task).get(str(task.settings.get("default_prompt_name")), "")
+    return _prompts(task).get(str(task.settings.get("default_prompt_name")), "")
 
 
 def _uses_template(task: Task) -> bool:
@@ -156,12 +165,12 @@ def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame
     return frame
 
 
-def _check_prompt_is_pooled(task: Task, pooling_type: int, warnings: list[str]) -> None:
+def _check_prompt_is_pooled(task: Task, warnings: list[str]) -> None:
     pooling = task.module("Pooling")
-    if pooling is None or pooling.get("include_prompt") is not False or pooling_type == pooled.LAST:
+    if pooling is None or pooling.get("include_prompt") is not False or pooled.pooling_type(task) == pooled.LAST:
         return
     cause = f"`include_prompt` is false in `{pooling.file}`, and llama.cpp pools a prompt's tokens too"
-    if any(prompts_of(task).values()):
+    if any(_prompts(task).values()):
         raise pooled.cannot_write(cause)
     warnings.append(f"{cause}: only texts without a prompt get the trained vectors")
 

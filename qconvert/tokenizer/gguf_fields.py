@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from qconvert.errors import fold_names, refusal
 from qconvert.tokenizer import splitting
 from qconvert.tokenizer.encoders import agreeing_sentencepiece, malformed
-from qconvert.tokenizer.reading import token_ids
 from qconvert.tokenizer.records import AddedToken, Encoder, Tokenizer, Vocabulary
 from qconvert.tokenizer.sentencepiece_file import BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED
+from qconvert.tokenizer.token_ids import token_ids
 
 # Markers that tokenizers often forget to flag as special. llama.cpp's converter takes the same ones.
 _LOOKS_SPECIAL = re.compile(r"<\|.*\|>|<\uff5c.*\uff5c>|<unused.*>|<pad>|<mask>|<2mass>|\[@BOS@\]")
