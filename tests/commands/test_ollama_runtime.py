@@ -22,6 +22,7 @@ from tests.bundle import templates
 from tests.support import ollama, tiny
 from tests.support.ggufs import write_floats
 from tests.support.references import run_llama
+from tests.support.retrieval import _serve
 
 QUESTION = [{"role": "user", "content": "When?"}]
 
@@ -72,8 +73,9 @@ def parrot(folder, word, token_type, changes):
 
 
 def completion(path):
-    """What llama.cpp prints for a few tokens. Like its server, it leaves out control tokens."""
-    return run_llama("llama-completion", "-m", path, "-p", "a", "-n", 3, "--temp", 0, "-c", 64, "-t", 1, "-no-cnv")
+    """Three tokens from llama-server, asked as Ollama asks it from 0.30."""
+    with _serve(path, "--no-jinja") as request:
+        return request("completion", prompt="a", n_predict=3, temperature=0)
 
 
 def test_a_plain_gguf_of_ministral3_predicts_as_trained_in_ollama(server, tmp_path):
@@ -131,7 +133,7 @@ def test_longrope_on_llama_runs_long_texts_with_the_long_factors_if_the_bundle_i
 @pytest.mark.parametrize(("word", "token_type"), [("<|endoftext|>", CONTROL), ("<|eot_id|>", NORMAL)])
 def test_a_bundle_of_a_gguf_stops_where_llama_cpp_does(word, token_type, server, tmp_path):
     path = parrot(tmp_path, word, token_type, {})
-    assert "[end of text]" in completion(path)
+    assert completion(path)["stop_type"] == "eos"
     bundle = qconvert.ollama(path, output=tmp_path / "bundle").output
     assert server.chat(server.create("ends", bundle), QUESTION, {"num_predict": 3})["done_reason"] == "stop"
     assert not [problem for problem in qconvert.verify(bundle).findings if problem.check == "end-token-not-stop"]
@@ -146,7 +148,7 @@ def test_a_bundle_of_a_gguf_stops_where_llama_cpp_does(word, token_type, server,
 def test_thinking_tags_that_were_control_tokens_show_in_llama_cpps_text(tag, tmp_path):
     path = parrot(tmp_path, tag, CONTROL, {"tokenizer.chat_template": templates.RADIO})
     bundle = Path(qconvert.ollama(path, output=tmp_path / "bundle").output)
-    assert 3 * tag not in completion(path) and 3 * tag in completion(bundle / "model.gguf")
+    assert [completion(file)["content"] for file in (path, bundle / "model.gguf")] == ["", 3 * tag]
 
 
 @pytest.mark.parametrize(
