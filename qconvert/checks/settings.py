@@ -14,6 +14,7 @@ from qconvert.checks import chat, gguf_file
 from qconvert.checks.reports import SettingDifference
 from qconvert.checks.subject import Subject
 from qconvert.errors import Refusal, fold_names
+from qconvert.families.pooled_inputs import input_fields
 from qconvert.tokenizer import gguf_metadata, read_tokenizer
 
 # These say how, where or by what a model was saved. Stop tokens are compared with the tokenizer, wherever they stand.
@@ -71,6 +72,7 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
     if subject.model and as_gguf:
         converted = families.convert(subject.model)
         keys = gguf_metadata(tokenizer, converted.tensors["token_embd.weight"].rows)
+        keys |= input_fields(subject.model, tokenizer, [])
         return repaired({"general.architecture": converted.architecture, **keys, **converted.metadata})
     facts: dict[str, Any] = {**tokenizer.special_tokens, "adds BOS": tokenizer.add_bos, "adds EOS": tokenizer.add_eos}
     facts |= {f"template {name}": text for name, text in tokenizer.chat_templates.items()}

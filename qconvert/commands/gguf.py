@@ -19,7 +19,7 @@ from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.gguf_outputs import name_outputs
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
-from qconvert.commands.pooled_serving import for_serving
+from qconvert.commands.pooled_serving import for_serving, refuse_own_pooling
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats import gguf_adapter
 from qconvert.formats.gguf_writer import weight_file, weight_files
@@ -221,7 +221,6 @@ def plan_gguf(
     model = adapt(model) if adapt else model
     rows = model.tensors["token_embd.weight"].rows
     notes = [
-        *recalled.notes[len(checkpoint.notes) :],
         *model.notes,
         *tower_notes,
         *gguf_notes(tokenizer, rows, chat=chat),
@@ -287,6 +286,7 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
     if not checkpoint.adapter_labels:
         raise refusal("usage", f"`{checkpoint.label}` is a whole model", "`--adapter-only` needs an `--adapter`")
     refuse_value_head(checkpoint)
+    refuse_own_pooling(checkpoint)
     settings = [key for key in checkpoint.trained_settings if not key.endswith("_token_id")]
     if lost := settings + list(checkpoint.new_tokens):
         message = f"training also changed {fold_names(lost)}, which a llama.cpp LoRA file cannot carry"

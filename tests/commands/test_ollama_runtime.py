@@ -73,8 +73,8 @@ def parrot(folder, word, token_type, changes):
 
 
 def completion(path):
-    """Three tokens from llama-server, asked as Ollama asks it from 0.30."""
-    with _serve(path, "--no-jinja") as request:
+    """Three tokens from llama-server, by the route that Ollama takes from 0.30."""
+    with _serve(path, "--jinja") as request:
         return request("completion", prompt="a", n_predict=3, temperature=0)
 
 
