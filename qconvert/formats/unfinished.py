@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from qconvert.dtypes import NUMPY_TYPES, Bytes, byte_size
+from qconvert.dtypes import NUMPY_TYPES, Bytes, block_layout, byte_size
 
 Read: TypeAlias = Callable[[int, int], bytes]  # the file's bytes, by offset and size
 
@@ -94,7 +94,7 @@ class GapFinder:
             return
         words = np.ndarray((pages, 8), np.uint64, data, first, (_PAGE, _PAGE // 8))
         if np.count_nonzero(words[:, 0]) < pages:
-            is_zero = ~words.any(axis=1)
+            is_zero = np.count_nonzero(words, axis=1) == 0
             is_first = is_zero & ~np.roll(is_zero, 1)
             is_first[0] = is_zero[0]
             self._spots.update((offset + first + _PAGE * np.flatnonzero(is_first)).tolist())
@@ -173,17 +173,21 @@ def _cuts_a_row(read: Read, span: Span, edge: int, side: int) -> bool:
         return False
     kept = count % width  # of the row that holds the edge
     margin = min(4, max(1, width // 4))
-    if not margin <= kept <= width - margin:
+    block = block_layout(span.dtype)[1] // size  # a block of tiny weights has zeros for its scales
+    if kept < margin or width - kept < max(margin, block):
         return False
 
     edge = outer - side * count * size
     nearest = min(count, max(_CONTEXT, width))
     data = np.concatenate(list(_pieces(read, edge, edge + side * nearest * size)))
-    is_set = data.reshape(-1, size).any(axis=1)  # the value beside the zeros comes first
+    values = data.reshape(-1, size)  # the one beside the zeros comes first
+    is_set = np.count_nonzero(values, axis=1) > 0
     # Pruned weights, and those that were once 4-bit, have zeros of their own, and so some runs by chance.
     zero_share = 1 - is_set[:_CONTEXT].mean()
     is_chance = zero_share ** (width - kept) > _CHANCE
     is_sparse = zero_share > 0.6 or is_set[:margin].mean() < 0.5
     same_columns = is_set[kept:width]  # of the neighbouring row
     is_padding = same_columns.size and same_columns.mean() < 0.25
-    return not (is_chance or is_sparse or is_padding)
+    # The first row of sinusoidal positions is zeros, then ones.
+    is_table = len(span.shape) > 1 and kept > 1 and (values[:kept] == values[0]).all()
+    return not (is_chance or is_sparse or is_padding or is_table)

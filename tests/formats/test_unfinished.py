@@ -11,6 +11,7 @@ from qconvert.errors import Refusal
 from qconvert.formats.folder import read_tensors
 from qconvert.formats.gguf_reader import read_gguf
 from tests.support.command_line import copy_inputs
+from tests.support.ggufs import write_with_package
 from tests.support.references import GOLDEN
 
 WEIGHT_FILES = ["base/model.safetensors", "adapter/adapter_model.safetensors"]
@@ -118,6 +119,7 @@ def test_wherever_the_download_stopped(tmp_path, tensors, lost):
         read_through(path)
 
 
+ANGLES = np.outer(np.arange(16), 1e4 ** -np.linspace(0, 1, 128))
 HEALTHY = {
     "zero biases": {"a.weight": normal(64, 256), "b.bias": zeroed(normal(4096)), "c.bias": zeroed(normal(4096))},
     "a key bias of zeros": {"qkv.bias": zeroed(normal(6000), np.s_[2000:4000])},
@@ -130,6 +132,10 @@ HEALTHY = {
     "an idle expert": {"experts.down_proj": zeroed(normal(4, 64, 256), np.s_[3])},
     "an added layer's output": {"a.weight": normal(64, 256), "o_proj.weight": zeroed(normal(64, 256))},
     "made by hand": {f"{name}.weight": np.full((64, 256), name == "a", np.float32) for name in "abcd"},
+    "Marian's positions": {
+        "final_logits_bias": zeroed(normal(1, 4096)),
+        "model.embed_positions.weight": np.hstack([np.sin(ANGLES), np.cos(ANGLES)]).astype(np.float32),
+    },
     "a causal mask": {"attn.bias": np.tril(np.ones((1, 1, 1200, 1200), np.float32))},
     "block-diagonal": {"a.weight": np.kron(np.eye(3, dtype=np.float32)[::-1], normal(4, 1500))},
     "pruned": {"a.weight": zeroed(normal(64, 256), normal(64, 256) < 1.5), "b.bias": zeroed(normal(4096))},
@@ -148,3 +154,10 @@ def test_a_models_own_zeros_are_read_as_they_are(tmp_path, kind, followed):
     for name, tensor in stored.items():
         np.testing.assert_array_equal(tensor.load(), tensors[name])
     tensor.file.check_unchanged()
+
+
+def test_blocks_whose_scales_underflowed_may_follow_rows_of_zeros(tmp_path):
+    """ggml's Q4_K keeps the codes of a block whose two f16 scales round to zero, as in a row of untrained tokens."""
+    blocks = np.random.default_rng(0).integers(1, 256, (64, 4 * 144), np.uint8)
+    blocks[8:40], blocks[40, :4] = 0, 0
+    read_through(write_with_package(tmp_path / "model.gguf", tensors={"token_embd.weight": (blocks, "Q4_K")}))
