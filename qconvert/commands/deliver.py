@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -73,6 +73,8 @@ def deliver(
             for file in checkpoint.files:
                 file.check_unchanged()
             refuse_errors(check(staging))
+            if keep_update:
+                _warn_of_lost_update(plan.files, _variants(plan.files, outcomes))
     variants = _variants(plan.files, outcomes)
     kept = [variant.update_kept for variant in variants if variant.update_kept is not None]
     return Conversion(
@@ -89,7 +91,7 @@ def deliver(
         seconds=time.perf_counter() - started,
         variants=variants,
         update_kept=max(kept, key=lambda share: abs(share - 1), default=None),
-        notes=[*checkpoint.notes, *_rounded_away(plan.files, variants)],
+        notes=list(checkpoint.notes),
         replaces=destination.replaces,
     )
 
@@ -103,14 +105,15 @@ def _warn_of_space(destination: Destination, size: int) -> None:
         warn(f"{problem.message}: it needs {problem.expected}, and there are {problem.found}")
 
 
-def _rounded_away(files: list[WeightFile], variants: list[Variant]) -> Iterator[str]:
-    """16-bit outputs round to nearest, which drops an update that is small beside the last bit of the weights."""
+def _warn_of_lost_update(files: list[WeightFile], variants: list[Variant]) -> None:
+    """A 16-bit output keeps an update by rounding some weights the other way, which a tiny one may have too few of."""
     for variant in variants:
         group = [file for file in files if file.variant == variant.name]
         types = {entry.type for file in group for entry in file.entries if entry.tensor.parts} - {"F32"}
         if variant.update_kept is not None and variant.update_kept < 0.9 and types in ({"BF16"}, {"F16"}):
             flag = "--outtype" if group[0].name.endswith(".gguf") else "--dtype"
-            yield f"{types.pop().lower()} rounds away part of so small an update; `{flag} f32` keeps it"
+            dtype = types.pop().lower()
+            warn(f"{dtype} holds only {variant.update_kept:.2f} of so small an update; `{flag} f32` holds all of it")
 
 
 def _variants(files: list[WeightFile], outcomes: dict[Entry, Outcome]) -> list[Variant]:
