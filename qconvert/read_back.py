@@ -144,14 +144,12 @@ def _importance(block: Block) -> Floats | None:
 
 def _rounding_errors(blocks: NDArray[np.float64], dtype: str) -> NDArray[np.float64]:
     """The most that each block's RMS error can be. For a block type that is one step of its grid."""
-    errors: NDArray[np.float64]
     if dtype in _FLOAT_ERRORS:
-        errors = _FLOAT_ERRORS[dtype] * np.sqrt(np.square(blocks).mean(axis=1))
-        return errors
+        sizes = np.sqrt(np.square(blocks).mean(axis=1))
+        return np.asarray(_FLOAT_ERRORS[dtype] * sizes, np.float64)
     grid = block_type(dtype).grid
     peaks = np.abs(blocks).max(axis=1)
     reach = 2 * peaks if grid.has_offset else peaks  # with an offset, the steps go from one extreme to the other
     # Scales are f16, so those of very small values are coarse, or zero.
     largest_multiple = max(-grid.low, grid.high) * max(-grid.scale_low, grid.scale_high, 1)
-    errors = reach / grid.steps + _SMALLEST_HALF * largest_multiple
-    return errors
+    return np.asarray(reach / grid.steps + _SMALLEST_HALF * largest_multiple, np.float64)
