@@ -133,6 +133,16 @@ def test_a_lora_on_an_embedding_model_gives_pefts_vectors_by_every_route(base, t
     assert relative_error(ollama_vectors(server, bundled(server, adapter), TEXTS), want) < HALF_CACHE
     for path in (merged, "out.gguf", "bundle"):
         assert faults(path, adapters=[adapter]) == []
+    assert qconvert.diff(merged, "second.gguf").settings == []
+
+
+def test_a_lora_file_cannot_change_the_bases_pooling(base, tmp_path):
+    write_modules(base, pools("lasttoken"))
+    adapt(load(base), tmp_path / "adapter", "FEATURE_EXTRACTION")
+    assert qconvert.gguf("adapter", adapter_only=True, dry_run=True).dry_run
+    write_modules(tmp_path / "adapter", pools("mean"))
+    with pytest.raises(Refusal, match="pools differently"):
+        qconvert.gguf("adapter", adapter_only=True, dry_run=True)
 
 
 @pytest.mark.parametrize(("kind", "mode"), [("qwen3", "mean"), ("mistral", "lasttoken")])
