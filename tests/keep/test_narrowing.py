@@ -1,7 +1,12 @@
 """A small update in bf16 and f16, measured from the written bytes with numpy and ml_dtypes."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
+from llvmlite.binding import get_host_cpu_features
 
 import qconvert
 from qconvert import views
@@ -12,6 +17,7 @@ from qconvert.plan import Entry, WeightFile
 from tests.keep.test_steering import FLOATS, NF4, UNIT_UPDATE, kept, merged
 from tests.support import tiny
 from tests.support.kept import Yardstick
+from tests.support.references import GOLDEN, ROOT
 
 TINY = 0.0044  # brings a tiny model's update down to about 0.05% of its weights
 
@@ -122,3 +128,15 @@ def test_verify_passes_it_and_still_finds_a_wrong_scale(tmp_path, scale, keep_up
     inputs = {"base": model.nf4, "adapters": [model.adapter]}
     qconvert.merge(**inputs, weights=[scale * TINY], output=tmp_path / "merged", keep_update=keep_update)
     assert qconvert.verify(tmp_path / "merged", **inputs, weights=[TINY]).merge.verdict == verdict
+
+
+@pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="this CPU cannot run AVX2 code")
+def test_the_pushed_bytes_are_the_same_on_an_older_cpu(tmp_path):
+    base, adapter = GOLDEN / "tiny" / "base", GOLDEN / "tiny" / "adapter"
+    for name, keep_update in (("host", True), ("plain", False)):
+        qconvert.merge(base, adapters=[adapter], weights=[0.001], output=tmp_path / name, keep_update=keep_update)
+    command = ["merge", base, "--adapter", adapter, "--weight", "0.001", "-o", tmp_path / "older"]
+    settings = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": "+avx,+fma"}
+    subprocess.run([sys.executable, "-m", "qconvert", *command], check=True, cwd=ROOT, env=os.environ | settings)
+    host, plain, older = ((tmp_path / name / "model.safetensors").read_bytes() for name in ("host", "plain", "older"))
+    assert older == host != plain
