@@ -52,7 +52,7 @@ def mapped(tensor: Tensor, function: Callable[[Floats], ArrayLike]) -> Tensor:
         base.packing = parts.base.packing
 
         def change(update: Tensor) -> Tensor:
-            return difference(mapped(_combined(np.add, parts.base, update), function), base)
+            return difference(mapped(combined(np.add, parts.base, update), function), base)
 
         view.parts = Parts(base, *_updates(change, [parts]), is_exact=False)
     return view
@@ -60,10 +60,12 @@ def mapped(tensor: Tensor, function: Callable[[Floats], ArrayLike]) -> Tensor:
 
 def difference(first: Tensor, second: Tensor) -> Tensor:
     """The values of `first` less those of `second`. It is an update, and so has no parts of its own."""
-    return _combined(np.subtract, first, second)
+    return combined(np.subtract, first, second)
 
 
-def _combined(operation: np.ufunc, first: Tensor, second: Tensor) -> Tensor:
+def combined(operation: np.ufunc, first: Tensor, second: Tensor) -> Tensor:
+    """`operation` on the values alone. This makes parts and factors; it is no view, and carries no update."""
+
     def fill(start: int, out: Floats) -> None:
         first.read_into(start, out)
         operation(out, second.read(start, start + len(out)), out=out)

@@ -11,7 +11,7 @@ from qconvert.keep.tally import Tally
 from qconvert.lowrank import LowRank, Merged
 from qconvert.memory import recent
 from qconvert.tensor import Parts, Tensor
-from qconvert.views import Computed
+from qconvert.views import Computed, combined
 
 
 @dataclass(frozen=True)
@@ -27,11 +27,7 @@ class Change:
         if gain is None:
             return Change(total([first, later.factors]), own)
         gained = Factors(first.shape, first.rank, lambda _: first.left(0) * gain.array()[:, None], first.right)
-        both = (
-            gain
-            if own is None
-            else Computed(gain.shape, "F32", lambda _, out: np.multiply(own.read(), gain.read(), out=out))
-        )
+        both = gain if own is None else combined(np.multiply, own, gain)
         return Change(total([gained, later.factors]), both)
 
     def update(self, merged: Tensor, scale: float) -> Tensor:

@@ -1,10 +1,11 @@
 """An adapter on a folder that holds another. Each update is worked out here, from the adapters' own files."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 import qconvert
 from qconvert.adapters import merge_adapters, open_adapter_at
@@ -15,7 +16,7 @@ from qconvert.keep.sidefile import recall_update
 from qconvert.keep.tally import Tally
 from qconvert.plan import Entry, WeightFile
 from tests.support import tiny
-from tests.support.kept import decoded
+from tests.support.kept import Yardstick, decoded
 from tests.support.references import GOLDEN
 
 MODEL = tiny.model("llama")
@@ -162,3 +163,22 @@ def test_the_first_releases_side_file_is_carried_whole(tmp_path):
     assert carried.keys() == expected.keys() != set()
     for name, update in expected.items():
         assert np.linalg.norm(carried[name] - update) < 0.01 * np.linalg.norm(update)
+
+
+@pytest.mark.parametrize("kind", ["mixtral", "gpt2"])
+def test_both_arrive_through_stacks_and_transposes(tmp_path, kind):
+    model = tiny.model(kind)
+    second = shutil.copytree(model.adapter, tmp_path / "second")
+    file = second / "adapter_model.safetensors"
+    rng = np.random.default_rng(0)
+    save_file({key: rng.permuted(factor, axis=None) for key, factor in load_file(file).items()}, file)
+    yardsticks = [
+        Yardstick(tmp_path / adapter.name, model.nf4, adapters=[adapter], weights=[0.01])
+        for adapter in (model.adapter, second)
+    ]
+    qconvert.merge(model.nf4, adapters=[model.adapter], weights=[0.01], output=tmp_path / "once")
+    qconvert.merge(tmp_path / "once", adapters=[second], weights=[0.01], output=tmp_path / "twice")
+    qconvert.gguf(tmp_path / "twice", outtype="q6_k", output=tmp_path / "later.gguf")
+    qconvert.gguf(tmp_path / "once", adapters=[second], weights=[0.01], outtype="q6_k", output=tmp_path / "direct.gguf")
+    for name in ("later.gguf", "direct.gguf"):
+        assert [yardstick.kept(tmp_path / name) for yardstick in yardsticks] == pytest.approx([1, 1], abs=0.05)
