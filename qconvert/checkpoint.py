@@ -1,18 +1,14 @@
 """A model as the rest of the package sees it: a config, a dict of lazy tensors, and where its other files are."""
 
-import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from qconvert.formats.stored import InputFile
 from qconvert.tensor import Tensor
 
-# The start of the names of a multimodal model's weights that are not its language model's.
-TOWER = re.compile(
-    r"(model\.)?(language_model\.)?(vision_tower|audio_tower|vision_model|visual|multi_modal_projector|connector"
-    r"|embed_vision|embed_audio|vision_embedder|image_newline)\b"
-)
+Config = TypeVar("Config", bound=Mapping[str, Any])
 
 
 @dataclass(frozen=True)
@@ -50,6 +46,10 @@ class Checkpoint:
 
     @property
     def text_config(self) -> dict[str, Any]:
-        """The language model's config: a multimodal model nests it."""
-        nested = self.config.get("text_config")
-        return nested if isinstance(nested, dict) else self.config
+        return text_config(self.config)
+
+
+def text_config(config: Config) -> Config:
+    """The language model's config: a multimodal model nests it."""
+    nested = config.get("text_config")
+    return cast(Config, nested) if isinstance(nested, dict) else config

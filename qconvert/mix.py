@@ -10,6 +10,7 @@ import numpy as np
 
 from qconvert.dtypes import TORCH_NAMES, block_layout, float_type
 from qconvert.errors import fold_names, refusal
+from qconvert.models.gguf_map import GgufModel
 from qconvert.tensor import Tensor
 
 # Each `--outtype`: the type of most tensors, and the number that `general.file_type` holds.
@@ -27,7 +28,6 @@ UNSEARCHED = (*TORCH_NAMES, "Q8_0")  # plainly rounded, so an imatrix changes no
 _FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 # Norms, routers, position tables and short convolutions, which ggml uses as F32 or which are too touchy to round.
 _ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d|cls\.output)\.weight$")
-_AUDIO_F32 = re.compile(r"a\.(conv1d\.|input_projection\.|blk\.\d+\.conv_dw\.)")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight")
 _LAYER = re.compile(r"blk\.(\d+)\.")
@@ -131,19 +131,18 @@ def choose_types(
     return mix
 
 
-def projector_types(tensors: Mapping[str, Tensor], metadata: Mapping[str, Any], outtype: str) -> dict[str, str]:
-    """For `f32`, `f16` or `bf16`. ggml has no bf16 convolution, and copies Gemma 3's projection to transpose it."""
+def projector_types(model: GgufModel, outtype: str) -> dict[str, str]:
+    """For `f32`, `f16` or `bf16`."""
     default = OUTTYPES[outtype][0]
-    is_gemma3 = metadata.get("clip.projector_type") == "gemma3"
 
     def choose(name: str, tensor: Tensor) -> str:
-        if name.startswith("v.patch_embd.weight"):
-            return "F16" if default == "F16" and not is_gemma3 else "F32"
-        if default == "F32" or _stays_f32(name, tensor) or _AUDIO_F32.match(name):
-            return "F32"
-        return "F16" if is_gemma3 and name == "mm.input_projection.weight" else default
+        if allowed := model.float_types.get(name):
+            return default if default in allowed else allowed[-1]
+        if name.startswith("v.patch_embd.weight"):  # ggml has no bf16 convolution
+            return "F16" if default == "F16" else "F32"
+        return "F32" if _stays_f32(name, tensor) else default
 
-    return {name: choose(name, tensor) for name, tensor in tensors.items()}
+    return {name: choose(name, tensor) for name, tensor in model.tensors.items()}
 
 
 def fitting_type(wanted: str, width: int) -> str:

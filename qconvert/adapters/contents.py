@@ -15,7 +15,6 @@ import numpy as np
 from qconvert.adapters import peft
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.edits import Saved
-from qconvert.adapters.names import EMBEDDING_MODULES
 from qconvert.adapters.record import KEY as MERGE_RECORD
 from qconvert.adapters.settings import Settings
 from qconvert.adapters.trainers import files as known
@@ -24,6 +23,7 @@ from qconvert.formats import value_head
 from qconvert.formats.folder import read_tensors
 from qconvert.formats.location import Location, is_checkpoint, run_folder
 from qconvert.formats.stored import Stored
+from qconvert.models.names import EMBEDDING_MODULES
 from qconvert.tokenizer import files
 from qconvert.warning import warn
 

@@ -7,9 +7,9 @@ from typing import Any
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.factors import Factors
-from qconvert.adapters.names import Names
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem, Refusal, fold_names, show_shape
+from qconvert.models.names import Names
 from qconvert.tensor import Tensor
 
 

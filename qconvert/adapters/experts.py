@@ -14,11 +14,11 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import ParameterLora, misfit
 from qconvert.adapters.factors import Factors, product, stack
-from qconvert.adapters.names import ends_with
 from qconvert.adapters.trainers import unsloth
 from qconvert.dtypes import Floats
 from qconvert.errors import refusal, show_shape
 from qconvert.memory import recent
+from qconvert.models.names import ends_with
 
 _HALVES = ("gate_proj", "up_proj")
 _ONE_EXPERT = re.compile(r"(.*experts)\.(?:(\d{1,6})\.(\w+)|(\w+_proj)s\.(\d{1,6}))")  # the second is Unsloth's gpt-oss

@@ -7,9 +7,9 @@ from typing import Any
 from qconvert import limits
 from qconvert.adapters.edits import Edits, Lora, Saved, is_zero, misfit, take, zero_scale
 from qconvert.adapters.factors import product
-from qconvert.adapters.names import EMBEDDING_MODULES
 from qconvert.adapters.trainers import mlx_lm, unsloth
 from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.models.names import EMBEDDING_MODULES
 from qconvert.tensor import Tensor
 
 

@@ -20,11 +20,11 @@ from qconvert.adapters.edits import (
     take,
 )
 from qconvert.adapters.factors import product
-from qconvert.adapters.names import ends_with
 from qconvert.adapters.settings import Settings
 from qconvert.adapters.trainers import tinker
 from qconvert.dtypes import Floats
 from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.models.names import ends_with
 from qconvert.tensor import Tensor
 
 # Left in keys by torch.compile, FSDP and activation checkpointing.

@@ -7,35 +7,12 @@ import numpy as np
 from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
-from qconvert.adapters.names import EMBEDDING_MODULES
 from qconvert.errors import Refusal, refusal
+from qconvert.models import anatomy, registry
 from qconvert.tensor import same_end, same_values
 
-_EMBEDDINGS = (
-    "shared.weight", *(f"{module}.weight" for module in EMBEDDING_MODULES), "decoder.embed_tokens.weight",
-    "embeddings.word_embeddings.weight", "embeddings.tok_embeddings.weight",
-)  # fmt: skip
 _SHARED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
-# Where a head is not called `lm_head`: its name, and the model types that use it.
-_HEAD_USERS = {
-    "proj_out": ("whisper", "moonshine", "moonshine_streaming", "canary", "cohere_asr"),
-    "output_projection": ("biogpt", "trocr"),
-    "embed_out": ("gpt_neox", "gpt_neox_japanese"),
-    "lm_head.out_proj": ("t5gemma", "t5gemma2"),
-    "head": ("rwkv",),
-    "output": ("git",),
-    "lm_loss": ("xlnet",),
-    "pred_layer.proj": ("xlm", "flaubert"),
-    "cls.predictions.decoder": ("bert", "big_bird", "ernie", "megatron-bert", "roformer"),
-    "lm_head.decoder": ("roberta", "xlm-roberta", "camembert"),
-    "predictions.decoder": ("albert",),
-    "vocab_projector": ("distilbert",),
-    "decoder": ("modernbert", "modernbert-decoder"),
-}
-_HEADS = {model_type: head for head, model_types in _HEAD_USERS.items() for model_type in model_types}
-_OTHER_HEADS = ("output.weight", "output_layer.weight", "head.weight")  # of untied models with code of their own
 _RESIZED_WITH_IT = ("embed_tokens_per_layer.weight", "lm_head.bias", "predictions.bias", "vocab_projector.bias")
-_GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "ImageTextToText")
 _MASKED_CLASSES = ("MaskedLM", "PreTraining")
 _SCALED_WHEN_TIED = ("t5", "longt5", "switch_transformers")  # these divide the head's input by the root of its width
 
@@ -50,34 +27,29 @@ class Vocabulary:
 
     def __init__(self, draft: Draft) -> None:
         self._draft = draft
-        matrices = [name for name, tensor in draft.tensors.items() if len(tensor.shape) == 2]
-        endings = tuple({name.partition(".")[2] if name.count(".") > 1 else name for name in _EMBEDDINGS})
-        found = {draft.names.plain(name): name for name in matrices if name.endswith(endings)}
-        self.embedding = next((found[name] for name in _EMBEDDINGS if name in found), None) or self._by_shape()
+        self.embedding = anatomy.embedding_name(draft.config, draft.tensors)
         self.rows = draft.tensors[self.embedding].rows if self.embedding else 0
+        plain_name = draft.names.plain(self.embedding or "")
         # An encoder and a decoder use `shared` under names of their own, which some checkpoints store too.
-        self.shared = "shared.weight" in found
-        prefix = found.get("shared.weight", "").removesuffix("shared.weight")
+        self.shared = plain_name == "shared.weight"
+        prefix = (self.embedding or "").removesuffix("shared.weight")
         self._copies = [prefix + name for name in _SHARED_COPIES] if self.shared else []
 
-        head = f"{_HEADS.get(draft.model_type, 'lm_head')}.weight"
-        named = (name for name in matrices if name.endswith((head, "lm_head.weight", *_OTHER_HEADS)))
-        wanted = (draft.names.plain(head), *_OTHER_HEADS)
-        self.head = next((name for name in named if draft.names.plain(name) in wanted), None)
+        self.head = anatomy.head_name(draft.config, draft.tensors)
         self._head_stored = self.head is not None
-        kind = draft.architecture
-        like_bert = kind.endswith(_MASKED_CLASSES) or "embeddings.word_embeddings.weight" in found
-        self._head_unknown = like_bert and not self.head and draft.model_type not in _HEADS
-        stated = draft.config.get("tie_word_embeddings", draft.text_config.get("tie_word_embeddings", True))
+        class_name = anatomy.class_name(draft.config)
+        is_encoder = class_name.endswith(_MASKED_CLASSES) or plain_name == "embeddings.word_embeddings.weight"
+        self._head_unknown = is_encoder and not self.head and not registry.head_module(draft.config)
+        is_stated = anatomy.ties_head(draft.config, is_head_stored=self._head_stored)
+        has_head = not class_name or class_name.endswith(anatomy.GENERATING_CLASSES + _MASKED_CLASSES)
         self.tied = False
         if self.embedding and self.head:
-            # transformers unties a stored head that differs, whatever the config says.
-            self.tied = bool(stated) and same_end(draft.tensors[self.embedding], draft.tensors[self.head])
-        elif self.embedding and (not kind or kind.endswith(_GENERATING_CLASSES + _MASKED_CLASSES)):
-            self.tied = bool(stated or draft.text_config.get("tie_word_embeddings"))
-            if self.tied:
-                self.head = f"language_model.{head}" if self.embedding.startswith("language_model.") else head
-                draft.add_tensor(self.head, draft.tensors[self.embedding])
+            self.tied = is_stated and same_end(draft.tensors[self.embedding], draft.tensors[self.head])
+        elif self.embedding and has_head and is_stated:
+            self.tied = True
+            head = anatomy.usual_head_name(draft.config)
+            self.head = f"language_model.{head}" if self.embedding.startswith("language_model.") else head
+            draft.add_tensor(self.head, draft.tensors[self.embedding])
         if self.tied and self.head and self.embedding:
             draft.tensors[self.head] = draft.tensors[self.embedding]
 
@@ -149,11 +121,6 @@ class Vocabulary:
             draft.config["scale_decoder_outputs"] = False
         draft.notes.append("training made the embedding and the head differ, so they are no longer tied")
         return [head]
-
-    def _by_shape(self) -> str | None:
-        rows = self._draft.count("vocab_size")
-        fitting = (name for name, tensor in self._draft.tensors.items() if tensor.shape[:-1] == (rows,))
-        return next((name for name in fitting if "emb" in name and "embed_out" not in name), None)
 
 
 def missed_scale(draft: Draft, adapter: Adapter, name: str) -> float:

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks.gguf_file import TOKENS
-from qconvert.checks.model_folder import embedding_name
 from qconvert.errors import Problem, Refusal, fold_names
 from qconvert.formats.gguf_reader import Gguf
+from qconvert.models.anatomy import embedding_name
 from qconvert.tokenizer import AddedToken, Tokenizer
 from qconvert.tokenizer.chat import chat_markers
 from qconvert.tokenizer.gguf_fields import ALWAYS_STOP
@@ -121,7 +121,7 @@ def check(chat: Chat, stop_strings: Collection[str] = ()) -> list[Problem]:
 
 def check_rows(model: Checkpoint, tokenizer: Tokenizer, quick: bool) -> Iterator[Problem]:
     """With `quick`, only added tokens are counted: they come last, and the rest takes a second to read."""
-    if not (name := embedding_name(model.tensors)):
+    if not (name := embedding_name(model.config, model.tensors)):
         return
     rows = model.tensors[name].rows
     ids = {token.text: index for index, token in tokenizer.added.items()}

@@ -3,17 +3,17 @@
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
-from qconvert import families
 from qconvert.bundle import pooling
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, model_folder, modelfile
-from qconvert.checks.gguf_layout import ARCHITECTURES
 from qconvert.checks.subject import Subject
-from qconvert.errors import Problem, Refusal, fold_names
-from qconvert.families import pooled
-from qconvert.families.task import Kind, read_task
+from qconvert.errors import Problem, Refusal, fold_names, refuse_errors
 from qconvert.formats.sentence_modules import MODULES
 from qconvert.formats.stored import Stored
+from qconvert.models import anatomy
+from qconvert.models.registry import ARCHITECTURES
+from qconvert.models.task import Kind, read_task
+from qconvert.outputs.gguf import pooled
 from qconvert.reports import Progress
 
 if TYPE_CHECKING:
@@ -37,6 +37,13 @@ def guard(subject: Subject, quick: bool) -> list[Problem]:
         check_values(subject, findings, None, None)
     excused = _INHERITED if subject.model else ()
     return [replace(found, severity="warning") if found.check in excused else found for found in findings.problems]
+
+
+def refuse_faulty_tensors(model: Checkpoint) -> None:
+    """At planning, what `guard` would find in the names and shapes of the folder."""
+    findings = Findings()
+    findings.problems += model_folder.check_tensors(_as_loaded(model, findings), [])
+    refuse_errors(problem for problem in findings.problems if problem.check not in _INHERITED)
 
 
 def check_headers(subject: Subject, findings: Findings) -> None:
@@ -75,7 +82,7 @@ def _chats(subject: Subject) -> bool:
     if subject.gguf:
         return not pooling.is_pooled(subject.family, subject.gguf.metadata)
     if subject.model:
-        return read_task(subject.model) is None and not families.is_headless(subject.model.config)
+        return read_task(subject.model) is None and not anatomy.is_headless(subject.model.config)
     return subject.adapter is None or not (subject.adapter.folder / MODULES).exists()
 
 

@@ -4,9 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from qconvert.checks.gguf_layout import ARCHITECTURES, Layout, Shape
+from qconvert.checks.gguf_layout import Layout, Shape
 from qconvert.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
+from qconvert.models.registry import ARCHITECTURES
 
 TOKENS = "tokenizer.ggml.tokens"
 

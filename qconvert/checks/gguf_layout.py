@@ -4,40 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
+from qconvert.models.family import Architecture
+from qconvert.models.registry import ARCHITECTURES
+
 Shape: TypeAlias = tuple[int | None, ...]  # in numpy's order; None is any size
-
-_RMS = ("attention.layer_norm_rms_epsilon",)
-_LINEAR_ATTENTION = (
-    *_RMS, "rope.dimension_sections", "ssm.conv_kernel", "ssm.inner_size", "ssm.state_size", "ssm.time_step_rank",
-    "ssm.group_count",
-)  # fmt: skip
-_GEMMA4 = (*_RMS, "attention.sliding_window", "attention.key_length_swa", "attention.value_length_swa")
-_SANDWICH = ("ffn_norm", "post_attention_norm", "post_ffw_norm")
-
-
-@dataclass(frozen=True)
-class Architecture:
-    keys: tuple[str, ...] = _RMS  # beside those that every language model has
-    norms: tuple[str, ...] = ("ffn_norm",)  # of each block, beside `attn_norm`
-    head_norms: bool = False
-    gated_query: bool = False
-    has_gate: bool = True  # a tensor of its own in the feed-forward layer
-
-
-ARCHITECTURES = {
-    "llama": Architecture(),
-    "mistral3": Architecture(),
-    "qwen2": Architecture(),
-    "qwen3": Architecture(head_norms=True),
-    "qwen3moe": Architecture(head_norms=True),
-    "qwen35": Architecture(_LINEAR_ATTENTION, ("post_attention_norm",), head_norms=True, gated_query=True),
-    "qwen35moe": Architecture(_LINEAR_ATTENTION, ("post_attention_norm",), head_norms=True, gated_query=True),
-    "gemma2": Architecture(norms=_SANDWICH),
-    "gemma3": Architecture(norms=_SANDWICH, head_norms=True),
-    "gemma4": Architecture(_GEMMA4, _SANDWICH, head_norms=True),
-    "phi3": Architecture(has_gate=False),
-    "gpt2": Architecture(("attention.layer_norm_epsilon",), has_gate=False),
-}
 
 
 @dataclass(frozen=True)
@@ -56,6 +26,7 @@ class Layout:
     def __init__(self, metadata: Mapping[str, Any], names: Mapping[str, object]) -> None:
         self._metadata, self._names = metadata, names
         self.architecture = str(metadata.get("general.architecture"))
+        self._facts = ARCHITECTURES.get(self.architecture, Architecture(name=self.architecture))
         self.blocks, self.width = self.count("block_count"), self.count("embedding_length")
 
     def count(self, key: str, block: int = 0) -> int:
@@ -95,15 +66,15 @@ class Layout:
         pattern = self._metadata.get(f"{self.architecture}.attention.sliding_window_pattern")
         if isinstance(pattern, list):
             return bool(self.count("attention.sliding_window_pattern", block))
-        period = {"gemma2": 2, "gemma3": 6}.get(self.architecture, 1)
+        period = self._facts.sliding_period
         return (block + 1) % (self.count("attention.sliding_window_pattern") or period) != 0
 
     def _is_recurrent(self, block: int) -> bool:
-        if not self.architecture.startswith("qwen35") or block >= self.blocks - self.count("nextn_predict_layers"):
+        if not self._facts.recurrent_period or block >= self.blocks - self.count("nextn_predict_layers"):
             return False
         if f"{self.architecture}.attention.recurrent_layers" in self._metadata:
             return bool(self.count("attention.recurrent_layers", block))
-        return (block + 1) % (self.count("full_attention_interval") or 4) != 0
+        return (block + 1) % (self.count("full_attention_interval") or self._facts.recurrent_period) != 0
 
     def _mixer(self, architecture: Architecture, block: int) -> dict[str, Shape]:
         if self._is_recurrent(block):
@@ -113,14 +84,13 @@ class Layout:
         queries = layer.heads * layer.key_size * (1 + architecture.gated_query)
         keys, values = layer.kv_heads * layer.key_size, layer.kv_heads * layer.value_size
         shapes: dict[str, Shape] = {"attn_output": (self.width, layer.heads * layer.value_size)}
-        if f"blk.{block}.attn_qkv.weight" in self._names or self.architecture == "gpt2":
+        if f"blk.{block}.attn_qkv.weight" in self._names or architecture.fused_qkv:
             shapes["attn_qkv"] = (queries + keys + values, self.width)
         else:
             shapes["attn_q"] = (queries, self.width)
             if layer.has_cache:
                 shapes["attn_k"] = (keys, self.width)
-            # Gemma 4's global layers may use their keys as values.
-            may_lack = self.architecture == "gemma4" and not layer.window
+            may_lack = architecture.optional_values and not layer.window
             if layer.has_cache and (not may_lack or f"blk.{block}.attn_v.weight" in self._names):
                 shapes["attn_v"] = (values, self.width)
         if architecture.head_norms:
@@ -134,10 +104,10 @@ class Layout:
             names = ["ffn_gate_up_exps"] if is_fused else ["ffn_gate_exps", "ffn_up_exps"]
             shapes |= dict.fromkeys(names, (experts, None, self.width))
             shapes |= {"ffn_gate_inp": (experts, self.width), "ffn_down_exps": (experts, self.width, None)}
-        if not experts or self.architecture == "gemma4":
+        if not experts or architecture.dense_beside_experts:
             hidden = self.count("feed_forward_length", block)
             shapes["ffn_down"] = (self.width, hidden)
-            shapes["ffn_up"] = (hidden * (2 if self.architecture == "phi3" else 1), self.width)
+            shapes["ffn_up"] = (hidden * (2 if architecture.fused_gate else 1), self.width)
             if architecture.has_gate:
                 shapes["ffn_gate"] = (hidden, self.width)
         return shapes

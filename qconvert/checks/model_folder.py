@@ -3,12 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
 
-from qconvert import families
 from qconvert.checkpoint import Checkpoint
 from qconvert.dtypes import TORCH_NAMES
 from qconvert.errors import Problem, fold_names, show_shape
+from qconvert.models import anatomy, registry
+from qconvert.models.description import tensor_problems
+from qconvert.models.family import Trait
 from qconvert.packings.settings import model_dtype, quantization_settings
 from qconvert.tensor import Tensor, same_values
 
@@ -17,30 +18,32 @@ FROM_ADAPTER = "`qconvert merge --base BASE --adapter ADAPTER`"
 _ADAPTER_KEY = re.compile(
     r"\.(lora_(embedding_)?[AB]|lora_magnitude_vector|base_layer|modules_to_save|original_module)\b"
 )
-_KEEPS_ADAPTERS = ("phi4mm", "phi4_multimodal")  # released with LoRAs inside, one for each modality
 _WRAPPER = re.compile(r"^(base_model\.model\.|module\.)|\b(_orig_mod|_(fsdp|checkpoint)_wrapped_module)\.")
-_EMBEDDING = re.compile(r"(.*\.)?(embed_tokens|wte|embed_in|word_embeddings|tok_embeddings|shared)\.weight")
-_DRAFT_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
 _LONGEST_COLUMN = 1 << 17  # a true [N, 1] weight is a layer with one input, and N is a layer's width
 
 
 def check(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     """From headers alone. Appends to `skipped` the checks that could not be made."""
-    problems = [*_packing(model), *_dtype(model), *_draft_layers(model), *_adapter_files(model)]
+    return [
+        *_packing(model),
+        *_dtype(model),
+        *_draft_layers(model),
+        *_adapter_files(model),
+        *check_tensors(model, skipped),
+    ]
+
+
+def check_tensors(model: Checkpoint, skipped: list[str]) -> list[Problem]:
+    """Their names and shapes, which are known before anything is written."""
     # Any of these would also show as tensors that are missing, extra or misshapen.
     if causes := [*_adapter_keys(model), *_flattened(model.tensors)] or list(_wrappers(model.tensors)):
         skipped.append("tensor names and shapes against the config: the faults above come first")
-        return problems + causes
-    return problems + _layout(model, skipped)
+        return causes
+    return _layout(model, skipped)
 
 
 def packings(tensors: Mapping[str, Tensor]) -> str:
     return " and ".join(sorted({tensor.packing for tensor in tensors.values() if tensor.packing}))
-
-
-def embedding_name(tensors: Mapping[str, Tensor]) -> str | None:
-    names = [name for name in tensors if name.endswith("weight") and _EMBEDDING.fullmatch(name)]
-    return max(names, key=lambda name: (tensors[name].rows, "mtp." not in name), default=None)
 
 
 def main_type(tensors: Mapping[str, Tensor]) -> str | None:
@@ -54,13 +57,11 @@ def main_type(tensors: Mapping[str, Tensor]) -> str | None:
 
 def tied_pair(model: Checkpoint) -> tuple[str, str] | None:
     """The embedding and the head, if the config ties them and both are stored."""
-    ties_unasked = str(model.config.get("model_type")).startswith(("gemma", "gpt2"))
-    is_tied = model.config.get("tie_word_embeddings", model.text_config.get("tie_word_embeddings", ties_unasked))
-    head = next((name for name in ("lm_head.weight", "language_model.lm_head.weight") if name in model.tensors), None)
-    # transformers 5 saves every T5 as tied, and keeps a head that differs.
-    if is_tied and head and not model.config.get("is_encoder_decoder") and (embedding := embedding_name(model.tensors)):
-        return embedding, head
-    return None
+    embedding = anatomy.embedding_name(model.config, model.tensors)
+    head = anatomy.head_name(model.config, model.tensors)
+    # transformers 5 saves encoder-decoders as tied, and keeps a head that differs.
+    is_tied = anatomy.ties_head(model.config, is_head_stored=True) and not model.config.get("is_encoder_decoder")
+    return (embedding, head) if is_tied and embedding and head and head.endswith("lm_head.weight") else None
 
 
 def check_tie(model: Checkpoint) -> Iterator[Problem]:
@@ -110,10 +111,9 @@ def _dtype(model: Checkpoint) -> Iterator[Problem]:
 
 def _draft_layers(model: Checkpoint) -> Iterator[Problem]:
     config = {**model.config, **model.text_config}
-    if not (key := next((key for key in _DRAFT_COUNTS if _count(config, key)), None)):
-        return
-    layers = _count(config, "num_hidden_layers")  # DeepSeek and GLM store it as one more layer
-    if not any("mtp" in name or f"layers.{layers}." in name for name in model.tensors):
+    key = next((key for key in anatomy.DRAFT_LAYER_COUNTS if config.get(key)), None)
+    if key and not anatomy.draft_layer_names(model.config, model.tensors):
+        layers = anatomy.stated_count(model.config, "num_hidden_layers")
         message = f"`{key}` counts a multi-token-prediction layer that has no tensors, as after a save by transformers"
         hint = "set it to 0 in `config.json`; `qconvert gguf` converts the folder as it is"
         symptom = f"missing tensor 'blk.{layers}.attn_norm.weight'"
@@ -129,7 +129,7 @@ def _adapter_files(model: Checkpoint) -> Iterator[Problem]:
 
 def _adapter_keys(model: Checkpoint) -> Iterator[Problem]:
     keys = list(filter(_ADAPTER_KEY.search, model.tensors))
-    if keys and model.config.get("model_type") not in _KEEPS_ADAPTERS:
+    if keys and not registry.has_trait(model.config, Trait.RELEASED_WITH_ADAPTERS):
         message = f"it was saved with its adapter still attached: {fold_names(keys, 3)}"
         hint = f"save the adapter alone, with the PEFT model's `save_pretrained`, then run {FROM_ADAPTER}"
         yield Problem("adapter-keys", message, hint, symptom=f"Can not map tensor '{keys[0]}'")
@@ -159,21 +159,20 @@ def _wrong_prefix(expected: str, found: str) -> Problem:
 
 
 def _layout(model: Checkpoint, skipped: list[str]) -> list[Problem]:
-    shapes = {name: tensor.shape for name, tensor in model.tensors.items()}
-    problems = families.tensor_problems(model.config, shapes)
-    if problems is None:
+    problems, is_described = tensor_problems(model.config, model.tensors)
+    if not is_described:
         skipped.append("every tensor's name and shape against the config: qconvert does not know this model's layout")
-        return list(_outline(model))
-    embedding = embedding_name(model.tensors) or ""
+        return problems
+    embedding = anatomy.embedding_name(model.config, model.tensors) or ""
     prefix = embedding.removesuffix(".weight").rpartition(".")[0] + "."
     is_multimodal = model.text_config is not model.config
     usual = "transformer." if "wte" in embedding else "model.language_model." if is_multimodal else "model."
     if _lacks_tensors(problems) and embedding and prefix != usual:
-        renamed = {_renamed(name, prefix, usual): shape for name, shape in shapes.items()}
-        if not _lacks_tensors(families.tensor_problems(model.config, renamed) or []):
+        renamed = {_renamed(name, prefix, usual): tensor for name, tensor in model.tensors.items()}
+        if not _lacks_tensors(tensor_problems(model.config, renamed)[0]):
             return [_wrong_prefix(usual, prefix)]
-    # Of the text-only classes, only Qwen3.5's finds its weights under the multimodal model's names.
-    if "language_model" in prefix and not is_multimodal and not str(model.config["model_type"]).startswith("qwen3_5"):
+    finds_them = is_multimodal or registry.has_trait(model.config, Trait.LOADS_MULTIMODAL_NAMES)
+    if "language_model" in prefix and not finds_them:
         return [_wrong_prefix(usual, prefix)]
     return problems
 
@@ -186,21 +185,3 @@ def _renamed(name: str, prefix: str, usual: str) -> str:
 
 def _lacks_tensors(problems: list[Problem]) -> bool:
     return any(problem.check == "missing-tensor" for problem in problems)
-
-
-def _outline(model: Checkpoint) -> Iterator[Problem]:
-    """What holds for nearly every model that uses the usual names. The few exceptions make these warnings."""
-    config, hint = model.text_config, "check that `config.json` and the weights come from the same model"
-    embedding, rows = model.tensors.get("model.embed_tokens.weight"), _count(config, "vocab_size")
-    if embedding and rows and embedding.rows != rows:
-        message = "the shape of `model.embed_tokens.weight` disagrees with `config.json`"
-        yield Problem("tensor-shape", message, hint, "warning", f"{rows} rows", str(embedding.rows))
-    present = {name.split(".")[2] for name in model.tensors if name.startswith("model.layers.")}
-    layers = range(min(_count(config, "num_hidden_layers"), 1 << 12) if present else 0)
-    if absent := [f"model.layers.{layer}" for layer in layers if str(layer) not in present]:
-        yield Problem("missing-tensor", f"the checkpoint lacks {fold_names(absent)}", hint, "warning")
-
-
-def _count(config: Mapping[str, Any], key: str) -> int:
-    value = config.get(key)
-    return max(0, value) if isinstance(value, int) else 0

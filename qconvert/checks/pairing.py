@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
-from qconvert import families
 from qconvert.adapters import Adapter
-from qconvert.adapters.names import Names
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file
 from qconvert.errors import Refusal
 from qconvert.formats.gguf_reader import Gguf
+from qconvert.models.names import Names
+from qconvert.outputs.gguf import mapping
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor
 from qconvert.threads import in_order
@@ -40,14 +40,14 @@ def line_up(first: Model, second: Model) -> Pairing:
     """A checkpoint meets a GGUF in llama.cpp's layout. So do two checkpoints that store their experts differently."""
     sides = (first, second)
     if gguf := next((side for side in sides if isinstance(side, Gguf)), None):
-        convert = families.projector if gguf_file.role(gguf) == "projector" else families.convert
+        convert = mapping.projector if gguf_file.role(gguf) == "projector" else mapping.language_model
         return _pair_up(*(convert(side).tensors if isinstance(side, Checkpoint) else side.tensors for side in sides))
     pairing = _pair_up(first.tensors, second.tensors)
     experts = (any(".experts." in name for name in names) for names in (pairing.only_first, pairing.only_second))
     if not (all(experts) and isinstance(first, Checkpoint) and isinstance(second, Checkpoint)):
         return pairing
     try:
-        stacked = _pair_up(families.convert(first).tensors, families.convert(second).tensors)
+        stacked = _pair_up(mapping.language_model(first).tensors, mapping.language_model(second).tensors)
     except Refusal:
         return pairing
     return Pairing(

@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-from qconvert import families
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Problem
-from qconvert.families import pooled_inputs
-from qconvert.families.task import Kind, read_task
 from qconvert.formats.gguf_reader import Gguf
+from qconvert.models.task import Kind, read_task
+from qconvert.outputs.gguf import mapping, pooled_inputs
 from qconvert.tokenizer import load_tokenizer
 
 _ADD_EOS, _EOS = "tokenizer.ggml.add_eos_token", "tokenizer.ggml.eos_token_id"
@@ -18,7 +17,7 @@ def compare(output: Checkpoint | Gguf, expected: Checkpoint) -> Iterator[Problem
     """`expected` is the base with its adapters merged in."""
     if not isinstance(output, Gguf) or (task := read_task(expected)) is None:
         return
-    model = families.convert(expected)
+    model = mapping.language_model(expected)
     if output.metadata.get("general.architecture") != model.architecture:
         return  # a projector, or a model that the comparison of weights fails
     pooling, causal = (f"{model.architecture}.{key}" for key in ("pooling_type", "attention.causal"))

@@ -7,18 +7,15 @@ from qconvert.checkpoint import Checkpoint
 from qconvert.checks import pooled
 from qconvert.checks.examine import Findings
 from qconvert.checks.measure import measure
-from qconvert.checks.model_folder import embedding_name
 from qconvert.checks.pairing import Pair, line_up
 from qconvert.checks.reports import MergeProof
 from qconvert.checks.verdict import can_tell_sibling, judge
-from qconvert.dtypes import Floats
 from qconvert.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.lowrank import Merged
+from qconvert.models.anatomy import embedding_name, head_name
 from qconvert.reports import Progress
 from qconvert.tensor import Tensor, may_be_infinite
-
-_HEADS = ("lm_head.weight", "language_model.lm_head.weight", "output.weight")
 
 
 def prove(
@@ -61,8 +58,8 @@ def _pairs(output: Checkpoint | Gguf, expected: Checkpoint) -> tuple[list[Pair],
     pairing = line_up(output, expected)
     pairs, absent = list(pairing.pairs), dict(pairing.only_second)
     # An output that stayed tied computes its logits with the embedding.
-    embedding = output.tensors.get(embedding_name(output.tensors) or "token_embd.weight")
-    if embedding and (head := next((name for name in _HEADS if name in absent), None)):
+    embedding = output.tensors.get(embedding_name(expected.config, output.tensors) or "token_embd.weight")
+    if embedding and (head := head_name(expected.config, absent)):
         pairs.append(Pair(head, embedding, absent.pop(head)))
     pairs = [_common_rows(pair) for pair in pairs if pair.first.size and not _is_no_weight(pair.name, pair.second)]
     return pairs, [name for name, tensor in absent.items() if tensor.parts]
@@ -75,7 +72,8 @@ def _is_no_weight(name: str, tensor: Tensor) -> bool:
 def _common_rows(pair: Pair) -> Pair:
     """Tools pad an embedding, or cut its padding off."""
     first, second = pair.first, pair.second
-    has_token_rows = pair.name in (*_HEADS, "token_embd.weight") or embedding_name({pair.name: first})
+    alone = {pair.name: first}
+    has_token_rows = pair.name == "token_embd.weight" or embedding_name({}, alone) or head_name({}, alone)
     if first.shape == second.shape or not has_token_rows or not first.shape[1:] == second.shape[1:] != ():
         return pair
     rows = min(first.rows, second.rows)
@@ -87,17 +85,10 @@ def _with_replacements(expected: Checkpoint) -> Checkpoint:
     tensors = dict(expected.tensors)
     base = expected.unmerged or expected.tensors
     from_base = set(base.values())  # under any name: layers may be repeated, and a prefix added
+    head = head_name(expected.config, expected.tensors)
     for name, tensor in expected.tensors.items():
         is_unchanged = tensor.packing or tensor in from_base
-        old = base.get(name if name in base or name not in _HEADS else embedding_name(base) or "")
+        old = base.get(name if name in base or name != head else embedding_name(expected.config, base) or "")
         if not tensor.parts and not is_unchanged and old and old.shape == tensor.shape:
-            tensors[name] = Merged(old, _difference(tensor, old))
+            tensors[name] = Merged(old, views.difference(tensor, old))
     return replace(expected, tensors=tensors)
-
-
-def _difference(new: Tensor, old: Tensor) -> Tensor:
-    def fill(start: int, out: Floats) -> None:
-        new.read_into(start, out)
-        out -= old.read(start, start + len(out))
-
-    return views.Computed(new.shape, "F32", fill)

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from qconvert import families
 from qconvert.bundle.repairs import repaired
 from qconvert.checks import chat, gguf_file
 from qconvert.checks.reports import SettingDifference
 from qconvert.checks.subject import Subject
 from qconvert.errors import Refusal, fold_names
-from qconvert.families.pooled_inputs import input_fields
+from qconvert.outputs.gguf import mapping
+from qconvert.outputs.gguf.pooled_inputs import input_fields
 from qconvert.tokenizer import gguf_metadata, read_tokenizer
 
 # These say how, where or by what a model was saved. Stop tokens are compared with the tokenizer, wherever they stand.
@@ -53,7 +53,7 @@ def _config(subject: Subject, as_gguf: bool, is_projector: bool) -> dict[str, An
         metadata = subject.gguf.metadata
         return {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
     if subject.model and as_gguf:
-        converted = (families.projector if is_projector else families.convert)(subject.model)
+        converted = (mapping.projector if is_projector else mapping.language_model)(subject.model)
         return {"general.architecture": converted.architecture, **converted.metadata}
     owner = subject.model or subject.adapter
     flat = dict(_flatten(owner.config if owner else {}))
@@ -70,7 +70,7 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
     assert owner is not None
     tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
     if subject.model and as_gguf:
-        converted = families.convert(subject.model)
+        converted = mapping.language_model(subject.model)
         keys = gguf_metadata(tokenizer, converted.tensors["token_embd.weight"].rows)
         keys |= input_fields(subject.model, tokenizer, [])
         return repaired({"general.architecture": converted.architecture, **keys, **converted.metadata})

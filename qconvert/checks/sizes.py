@@ -4,12 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qconvert import families, mix
+from qconvert import mix
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks.gguf_layout import Layout
 from qconvert.checks.model_folder import tied_pair
 from qconvert.checks.reports import Serving
 from qconvert.dtypes import TORCH_NAMES, byte_size
+from qconvert.models import registry
+from qconvert.outputs.gguf import mapping
 from qconvert.tensor import Tensor
 
 _BYTES_PER_TENSOR = 110  # of a safetensors header
@@ -33,10 +35,11 @@ def folder_sizes(model: Checkpoint) -> dict[str, int]:
 
 def as_gguf(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The metadata and tensors that `gguf` would write. Refuses as it would."""
-    if (pair := tied_pair(model)) and str(model.config.get("model_type")).startswith("gemma"):
+    family = registry.find_family(model.config)
+    if family and family.architecture.always_ties and (pair := tied_pair(model)):
         # Converting would read the whole head, to see that it is a copy.
         model = replace(model, tensors={name: tensor for name, tensor in model.tensors.items() if name != pair[1]})
-    converted = families.convert(model)
+    converted = mapping.language_model(model)
     return {"general.architecture": converted.architecture, **converted.metadata}, converted.tensors
 
 

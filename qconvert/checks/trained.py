@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from qconvert import families
 from qconvert.adapters.trained_config import lacking_settings
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file
@@ -15,6 +14,7 @@ from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.json_file import read_json
 from qconvert.formats.sentence_modules import MODULES, module_files, read_modules
 from qconvert.formats.side_files import without_private_values
+from qconvert.outputs.gguf import mapping
 
 _HINT = "convert the adapter again with qconvert, which carries these over"
 
@@ -39,7 +39,7 @@ def _lacking_metadata(output: Gguf, base: Checkpoint, expected: Checkpoint) -> l
     """The keys that training changed, where the file still has the base's value or another number."""
     if not expected.trained_settings or gguf_file.role(output) != "model":
         return []
-    before, after = families.convert(base).metadata, families.convert(expected).metadata
+    before, after = mapping.language_model(base).metadata, mapping.language_model(expected).metadata
     scalars = {key: value for key, value in after.items() if isinstance(value, str | int | float)}
     changed = {key: value for key, value in scalars.items() if value != before.get(key)}
     return [key for key, value in changed.items() if not _is_same(output.metadata.get(key), value)]

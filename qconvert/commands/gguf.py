@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from qconvert import families, mix
+from qconvert import mix
 from qconvert.adapters import record
 from qconvert.bundle import longrope, pooling
 from qconvert.bundle.engine_keys import ignored_window, window_warning
@@ -27,6 +27,8 @@ from qconvert.formats.hf_output import parse_size
 from qconvert.formats.imatrix import read_imatrix
 from qconvert.formats.value_head import refuse_value_head
 from qconvert.keep.sidefile import recall_update
+from qconvert.models.gguf_map import GgufModel
+from qconvert.outputs.gguf import mapping
 from qconvert.plan import Entry, Plan, WeightFile
 from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import (
@@ -60,6 +62,10 @@ class GgufOptions:
     mmproj: bool  # write the projector even if no adapter changed it
     text_only: bool  # leave it out even if one did
     pre_tokenizer: str | None  # llama.cpp's name for the tokenizer's splitting rules
+
+    def check_config(self, config: Mapping[str, Any]) -> None:
+        """Refuse a model that no family can write, before its weights are fetched."""
+        mapping.check_config(config, self.text_only)
 
 
 @dataclass(frozen=True)
@@ -114,7 +120,7 @@ def gguf(
     max_size = None if split_max_size in (None, 0, "0") else parse_size(str(split_max_size), "--split-max-size")
     if adapter_only:
         _check_adapter_options(outtypes, max_size, options)
-    checkpoint = open_model(model, gather(Inputs, arguments), precheck)
+    checkpoint = open_model(model, gather(Inputs, arguments), options.check_config)
     outputs = name_outputs(checkpoint, output, outtypes, "-lora" if adapter_only else "")
     if adapter_only:
         planned = _plan_adapter(checkpoint, outputs.names, options.text_only)
@@ -183,11 +189,6 @@ def _longrope_notes(short: int, architecture: str) -> list[str]:
     return notes
 
 
-def precheck(config: dict[str, Any]) -> None:
-    """Refuse a model that no family can write, before its weights are fetched."""
-    families.family_of(config)
-
-
 def plan_gguf(
     checkpoint: Checkpoint,
     names: Mapping[str, str],
@@ -195,7 +196,7 @@ def plan_gguf(
     *,
     tokenizer: Tokenizer | None = None,
     chat: bool = False,
-    adapt: Callable[[families.GgufModel], families.GgufModel] | None = None,
+    adapt: Callable[[GgufModel], GgufModel] | None = None,
     amend: Callable[[Mapping[str, Any]], Mapping[str, Any]] | None = None,
     keep_update: bool = True,
     projector_name: str = "mmproj.gguf",
@@ -215,7 +216,7 @@ def plan_gguf(
         options.pure,
     )
     recalled = recall_update(checkpoint)  # which also tells whether a merged folder's towers were trained
-    model = families.convert(recalled if keep_update else checkpoint)
+    model = mapping.language_model(recalled if keep_update else checkpoint)
     projector, tower_notes = _plan_projector(recalled, projector_name, list(names), options)
     model, tokenizer = for_serving(checkpoint, model, tokenizer or load_tokenizer(checkpoint))
     model = adapt(model) if adapt else model
@@ -263,17 +264,17 @@ def _plan_projector(
     is_asked, is_declined = options.mmproj, options.text_only
     if is_asked and is_declined:
         raise refusal("usage", "`--mmproj` writes the projector, and `--text-only` leaves it out", "give one of them")
-    updated = families.tower_updates(checkpoint)
+    updated = mapping.tower_updates(checkpoint)
     if is_declined:
         return None, _left_out(updated)
     if not is_asked and not updated:
         note = "this is the language model alone; `--mmproj` also writes the projector, for images"
         if not checkpoint.adapter_labels:
             note += "; if a tower was trained, the original model's projector is no substitute"
-        return None, [note] if families.has_projector(checkpoint.config) else []
-    model = families.projector(checkpoint)
+        return None, [note] if mapping.has_projector(checkpoint.config) else []
+    model = mapping.projector(checkpoint)
     outtype = next((outtype for outtype in ("f32", "bf16") if list(outtypes) == [outtype]), "f16")
-    types = mix.projector_types(model.tensors, model.metadata, outtype)
+    types = mix.projector_types(model, outtype)
     entries = [Entry(key, model.tensors[key], dtype) for key, dtype in types.items()]
     metadata = _general(checkpoint, model.architecture, "mmproj") | _file_type(outtype) | model.metadata
     notes = list(model.notes)
@@ -291,11 +292,11 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
     if lost := settings + list(checkpoint.new_tokens):
         message = f"training also changed {fold_names(lost)}, which a llama.cpp LoRA file cannot carry"
         raise refusal("adapter-only", message, "leave out `--adapter-only` to merge it into a model")
-    if (updated := families.tower_updates(checkpoint)) and not text_only:
+    if (updated := mapping.tower_updates(checkpoint)) and not text_only:
         hint = "leave out `--adapter-only` to merge it into a model and a projector, or drop it with `--text-only`"
         raise refusal("adapter-only", f"a llama.cpp LoRA file cannot carry the update on {fold_names(updated)}", hint)
-    model = families.convert(checkpoint)
-    tensors = gguf_adapter.lora_tensors(checkpoint, lambda changed: families.convert(changed).tensors, updated)
+    model = mapping.language_model(checkpoint)
+    tensors = gguf_adapter.lora_tensors(checkpoint, lambda changed: mapping.language_model(changed).tensors, updated)
     metadata = _general(checkpoint, model.architecture, "adapter") | gguf_adapter.METADATA
     files = []
     for outtype, name in names.items():

@@ -5,16 +5,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert import text_only as text
+from qconvert.checks.examine import refuse_faulty_tensors
 from qconvert.commands.arguments import command, gather
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.dtypes import float_type
 from qconvert.errors import Problem, refusal
-from qconvert.families.task import with_task_recorded
 from qconvert.formats.hf_output import default_dtype, is_gemma, parse_size, plan_weights
 from qconvert.formats.side_files import side_files
 from qconvert.keep.sidefile import plan_side_file, recall_update
+from qconvert.models import text_only as text
+from qconvert.models.task import with_task_recorded
 from qconvert.plan import Plan
 from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import load_tokenizer, tokenizer_sources
@@ -91,13 +92,14 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
     if dtype is not None and asked is None:
         hint = "use `bf16`, `f16` or `f32`; for a quantized model, run `qconvert gguf`"
         raise refusal("bad-option", f"`--dtype {dtype}` is not a float type", hint)
-    checkpoint = open_model(model, gather(Inputs, arguments), text.text_config if text_only else None)
+    checkpoint = open_model(model, gather(Inputs, arguments), text.check_config if text_only else None)
     checkpoint = with_task_recorded(checkpoint)
     if keep_update:
         checkpoint = recall_update(checkpoint)
     stored_as = asked or default_dtype(checkpoint)
     if text_only:
         checkpoint = text.language_model(checkpoint)
+    refuse_faulty_tensors(checkpoint)
     tokenizer = load_tokenizer(checkpoint)
     weights = plan_weights(checkpoint, stored_as, shard_bytes)
     sides = side_files(checkpoint, tokenizer, stored_as, with_processor=not text_only)

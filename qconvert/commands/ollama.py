@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qconvert import families, mix
+from qconvert import mix
 from qconvert.bundle import chat as chats
 from qconvert.bundle import longrope, modelfile, names, pooling
 from qconvert.bundle import parameters as parameter_lines
@@ -23,11 +23,13 @@ from qconvert.bundle.token_types import visible_tags
 from qconvert.checkpoint import Checkpoint
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
-from qconvert.commands.gguf import GgufOptions, plan_gguf, precheck
+from qconvert.commands.gguf import GgufOptions, plan_gguf
 from qconvert.commands.inputs import Inputs, Source, default_output, open_model
 from qconvert.commands.pooled_serving import for_ollama
 from qconvert.errors import Problem, fold_names, refusal
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
+from qconvert.models.gguf_map import GgufModel
+from qconvert.outputs.gguf import mapping
 from qconvert.plan import Plan, WeightFile
 from qconvert.reports import Conversion, Progress
 from qconvert.tokenizer import Tokenizer, load_tokenizer
@@ -212,8 +214,8 @@ def _converted(
     keep_update: bool,
     options: GgufOptions,
 ) -> _Model:
-    checkpoint = for_ollama(open_model(model, inputs, precheck))
-    mapped = families.convert(checkpoint)
+    checkpoint = for_ollama(open_model(model, inputs, options.check_config))
+    mapped = mapping.language_model(checkpoint)
     tokenizer = load_tokenizer(checkpoint)
     chat = None
     if not pooling.is_pooled(mapped.architecture, mapped.metadata):
@@ -251,7 +253,7 @@ def _converted(
     )
 
 
-def _with_one_table(num_ctx: int | None, model: families.GgufModel) -> families.GgufModel:
+def _with_one_table(num_ctx: int | None, model: GgufModel) -> GgufModel:
     keys, tensors = longrope.with_one_table(model.architecture, model.metadata, model.tensors, num_ctx)
     return replace(model, metadata=model.metadata | keys, tensors=tensors)
 

@@ -2,13 +2,14 @@
 
 from dataclasses import replace
 
-from qconvert import families
 from qconvert.adapters.trainers.retrieval import trained_for_retrieval
 from qconvert.bundle.pooling import is_pooled
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import refusal
-from qconvert.families import GgufModel, pooled, pooled_inputs
-from qconvert.families.task import Kind, Task, as_generator, read_task
+from qconvert.models import anatomy
+from qconvert.models.gguf_map import GgufModel
+from qconvert.models.task import Kind, Task, as_generator, read_task
+from qconvert.outputs.gguf import mapping, pooled, pooled_inputs
 from qconvert.tokenizer import Tokenizer
 from qconvert.warning import warn
 
@@ -55,7 +56,7 @@ def for_ollama(checkpoint: Checkpoint) -> Checkpoint:
             "`logprobs`, and compare the log-probabilities of its two answers"
         )
         return as_generator(checkpoint)
-    if fault := _ollama_fault(families.convert(checkpoint)):
+    if fault := _ollama_fault(mapping.language_model(checkpoint)):
         hint = "`qconvert gguf` writes it for llama-server; for a later Ollama, give that file to `qconvert ollama`"
         raise refusal("ollama-pooling", f"Ollama before 0.30 {fault}", hint)
     return checkpoint
@@ -91,7 +92,7 @@ def _ollama_fault(model: GgufModel) -> str | None:
 
 
 def _warn_of_lengths(task: Task) -> None:
-    similarity = task.settings.get("similarity_fn_name")
+    similarity = task.settings.values.get("similarity_fn_name")
     if similarity not in (None, "cosine") and all(module.name != "Normalize" for module in task.modules):
         warn(
             f"the model compares vectors by `{similarity}`, for which their lengths count: send llama-server "
@@ -100,7 +101,7 @@ def _warn_of_lengths(task: Task) -> None:
 
 
 def _warn_of_unknown_pooling(checkpoint: Checkpoint) -> None:
-    if any(map(trained_for_retrieval, checkpoint.side_folders)) or families.is_headless(checkpoint.config):
+    if any(map(trained_for_retrieval, checkpoint.side_folders)) or anatomy.is_headless(checkpoint.config):
         warn(
             "this looks like an embedding model or a reranker, but no `modules.json` says how it pools, so it is "
             "written as a language model; save it with sentence-transformers to record that"

@@ -97,7 +97,14 @@ def write_adapter(folder, shapes, targets, rank, is_dora):
             tensors[f"{module}.lora_magnitude_vector"] = "F32", (rows,), np.full(rows, 0.02 * width**0.5)
     write_tensors(folder / "adapter_model.safetensors", tensors)
     modules = sorted({name.split(".")[-2] for name in targets})
-    config = {"peft_type": "LORA", "r": rank, "lora_alpha": 2 * rank, "target_modules": modules, "use_dora": is_dora}
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": rank,
+        "lora_alpha": 2 * rank,
+        "target_modules": modules,
+        "use_dora": is_dora,
+    }
     (folder / "adapter_config.json").write_text(json.dumps(config))
 
 

@@ -6,10 +6,11 @@ import sys
 import pytest
 
 import qconvert
-from qconvert import families, mix
+from qconvert import mix
 from qconvert.formats import gguf_writer
 from qconvert.formats.folder import open_checkpoint
 from qconvert.formats.gguf_reader import read_gguf
+from qconvert.outputs.gguf import mapping
 from qconvert.plan import Entry
 from tests.support import converter, full_size
 from tests.support.references import CACHE, ROOT, llama_source, run_llama
@@ -71,7 +72,7 @@ def write_full_size(root):
     vocabulary = read_gguf(llama_source() / "models" / "ggml-vocab-gemma-4.gguf").metadata
     folder = full_size.write_sparse_gemma4(root / "folder")
     (folder / "chat_template.jinja").write_text(vocabulary["tokenizer.chat_template"], "utf-8")
-    model = families.convert(open_checkpoint(folder, "31b"))
+    model = mapping.language_model(open_checkpoint(folder, "31b"))
     metadata = {"general.architecture": model.architecture, **model.metadata}
     metadata |= {key: value for key, value in vocabulary.encoded.items() if key.startswith("tokenizer.")}
     types = mix.choose_types(model.tensors, metadata, "q4_k_m").types

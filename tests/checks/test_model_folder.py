@@ -73,11 +73,8 @@ def test_what_only_looks_wrong(tmp_path):
 def test_an_unknown_family_still_has_its_layers_counted(folder):
     edit_json(folder / "config.json", model_type="other", num_hidden_layers=3)
     finding = only_finding(folder)
-    assert (finding.check, finding.severity, "`model.layers.2`" in finding.message) == (
-        "missing-tensor",
-        "warning",
-        True,
-    )
+    assert (finding.check, finding.severity) == ("missing-tensor", "error")
+    assert "`model.layers.2`" in finding.message
 
 
 def test_codes_labelled_as_floats_are_not_scanned_as_floats(tmp_path):

@@ -1,6 +1,7 @@
 """Configs as transformers 4 and 5 save them, and configs that must be refused."""
 
 import copy
+import inspect
 import json
 
 import numpy as np
@@ -8,15 +9,15 @@ import pytest
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transformers.models.auto import modeling_auto
 
-from qconvert import families
 from qconvert.commands.inputs import Inputs, open_model
 from qconvert.errors import Refusal
-from qconvert.families import gemma3_projector, gemma4_projector, gemma4_unified_projector, qwen35_projector
+from qconvert.models import anatomy, description, registry
+from qconvert.models.settings import Setting
+from qconvert.outputs.gguf import mapping
 from tests.families.editing import edited, refused
 from tests.support import tiny
-
-WRAPPERS = {"gemma3", "gemma4", "gemma4_unified", "qwen3_5", "qwen3_5_moe"}
 
 
 def class_default(config, key):
@@ -35,26 +36,42 @@ def class_default(config, key):
     return saved[key] if key in saved else rope[key] if key in rope else getattr(config, key)
 
 
-DEFAULTS = {name: family.defaults for name, family in families.FAMILIES.items() if name not in WRAPPERS} | {
-    "siglip_vision_model": gemma3_projector.DEFAULTS,
-    "gemma4_vision": gemma4_projector.VISION_DEFAULTS,
-    "gemma4_audio": gemma4_projector.AUDIO_DEFAULTS,
-    "gemma4_unified_vision": gemma4_unified_projector.DEFAULTS,
-    "qwen3_5_vision": qwen35_projector.DEFAULTS,
+TOWER_TYPES = {
+    ("gemma3_text", "vision"): "siglip_vision_model",
+    ("qwen3_5_text", "vision"): "qwen3_5_vision",
+    ("qwen3_5_moe_text", "vision"): "qwen3_5_moe_vision",
+}
+NEVER_READ = {
+    "gemma4_unified_text": ["vocab_size_per_layer_input"],
+    "gemma4_vision": ["vocab_size", "max_position_embeddings"],
+}
+SETTINGS = {family.model_type: family.settings for family in registry.FAMILIES} | {
+    TOWER_TYPES.get((family.model_type, tower.sense), f"{family.wrappers[0]}_{tower.sense}"): tower.settings
+    for family in registry.FAMILIES
+    for tower in family.towers
 }
 
 
-@pytest.mark.parametrize("model_type", DEFAULTS)
+@pytest.mark.parametrize("model_type", SETTINGS)
 def test_defaults_are_those_of_transformers(model_type):
     config = transformers.AutoConfig.for_model(model_type)
-    defaults = {key: value for key, value in DEFAULTS[model_type].items() if value is not None}
-    if "rope_parameters" in defaults:  # which hold the bases
+    declared = inspect.getmembers_static(SETTINGS[model_type], lambda member: isinstance(member, Setting))
+    defaults = {key: setting.default for key, setting in declared if setting.default}
+    if "rope_parameters" in defaults or model_type == "gemma4_vision":  # which hold the bases
         defaults.pop("rope_theta", None)
     if model_type.startswith("gemma4_") and model_type.endswith("text"):
         config.allow_global_per_layer_attribute_access = True
-    if model_type == "gemma4_unified_text":
-        del defaults["vocab_size_per_layer_input"]
+    for key in NEVER_READ.get(model_type, ()):
+        del defaults[key]
     assert defaults == {key: class_default(config, key) for key in defaults}
+
+
+@pytest.mark.parametrize("family", registry.FAMILIES, ids=lambda family: family.model_type)
+def test_the_class_and_the_tying_are_those_of_transformers(family):
+    assert family.causal_lm == modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[family.model_type]
+    for model_type in family.wrappers or [family.model_type]:
+        ties = anatomy.ties_head({"model_type": model_type}, is_head_stored=False)
+        assert ties == transformers.AutoConfig.for_model(model_type).tie_word_embeddings
 
 
 def as_transformers_4(text):
@@ -88,7 +105,7 @@ def test_older_spellings_give_the_same_model(kind, rewrite):
     checkpoint = open_model(tiny.model(kind).float, Inputs())
     older = edited(checkpoint)
     rewrite(older.text_config)
-    want, got = families.convert(checkpoint), families.convert(older)
+    want, got = mapping.language_model(checkpoint), mapping.language_model(older)
     assert (got.metadata, got.notes, got.tensors.keys()) == (want.metadata, want.notes, want.tensors.keys())
     for name in want.tensors:
         if name.startswith("rope_"):
@@ -100,8 +117,8 @@ def test_sparse_config_takes_the_class_defaults_and_says_so():
     sparse = edited(checkpoint, rope_scaling={"rope_type": "linear", "factor": 8.0})
     for key in ("head_dim", "query_pre_attn_scalar", "rope_parameters", "layer_types", "rms_norm_eps"):
         del sparse.text_config[key]
-    model = families.convert(sparse)
-    assert model.metadata == families.convert(checkpoint).metadata
+    model = mapping.language_model(sparse)
+    assert model.metadata == mapping.language_model(checkpoint).metadata
     [note] = model.notes
     assert "`text_config.head_dim` = 256" in note
     assert "`text_config.rope_theta` = 1000000.0" in note
@@ -110,7 +127,7 @@ def test_sparse_config_takes_the_class_defaults_and_says_so():
 @pytest.mark.parametrize(("kind", "window"), [("mistral", 1024), ("phi3", 2047), ("qwen2", 512)])
 def test_a_sliding_window_is_stated_and_leaves_the_context_length_alone(kind, window):
     changes = {"sliding_window": window, "use_sliding_window": True, "max_window_layers": 1, "layer_types": None}
-    model = families.convert(edited(open_model(tiny.model(kind).float, Inputs()), **changes))
+    model = mapping.language_model(edited(open_model(tiny.model(kind).float, Inputs()), **changes))
     assert model.metadata[f"{model.architecture}.context_length"] > window
     assert model.metadata[f"{model.architecture}.attention.sliding_window"] == window
 
@@ -119,13 +136,13 @@ def test_a_sliding_window_is_stated_and_leaves_the_context_length_alone(kind, wi
     "config",
     [
         {"model_type": "falcon"},
-        {"model_type": "llava", "text_config": {"model_type": "llama"}},
+        {"model_type": "llava", "text_config": {"model_type": "falcon"}},
         {"model_type": "mistral3", "text_config": {"model_type": "mistral4"}},
         {"model_type": "llama", "architectures": ["LoopedLlamaForCausalLM"], "auto_map": {"AutoModel": "a.B"}},
     ],
 )
 def test_other_families_get_the_route_that_works(config):
-    [problem] = refused(families.family_of, config)
+    [problem] = refused(mapping.check_config, config)
     assert problem.check == "unsupported-family"
     assert "qconvert merge" in problem.hint
     assert "convert_hf_to_gguf.py" in problem.hint
@@ -133,7 +150,7 @@ def test_other_families_get_the_route_that_works(config):
 
 def test_a_copy_of_the_standard_code_is_no_obstacle():
     config = {"model_type": "phi3", "architectures": ["Phi3ForCausalLM"], "auto_map": {"AutoModel": "a.B"}}
-    assert families.family_of(config).architecture == "phi3"
+    assert mapping.check_config(config).architecture.name == "phi3"
 
 
 YARN = {"rope_type": "yarn", "factor": 4.0}
@@ -167,7 +184,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0}
     ],
 )
 def test_settings_are_refused_by_name_from_the_config_alone(check, model_type, key, value):
-    [problem] = refused(families.family_of, {"model_type": model_type, key: value})
+    [problem] = refused(mapping.check_config, {"model_type": model_type, key: value})
     assert problem.check == check
     assert key in problem.message
 
@@ -188,8 +205,8 @@ def test_a_damaged_config_is_refused_or_harmless(kind, data):
     config = json.loads((tiny.model(kind).float / "config.json").read_bytes())
     level, key = data.draw(st.sampled_from(list(places(config))))
     level[key] = copy.deepcopy(data.draw(st.sampled_from(ODD_VALUES)))
-    families.tensor_problems(config, {})
+    description.tensor_problems(config, {})
     try:
-        assert families.family_of(config).architecture in families.ARCHITECTURES
+        assert mapping.check_config(config) in registry.FAMILIES
     except Refusal as refusal:
         assert refusal.problems[0].hint

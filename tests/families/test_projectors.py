@@ -11,8 +11,9 @@ from PIL import Image
 from safetensors.numpy import load_file, save_file
 
 import qconvert
-from qconvert import families, views
+from qconvert import views
 from qconvert.commands.inputs import Inputs, open_model
+from qconvert.outputs.gguf import mapping
 from tests.families.editing import edited, refused
 from tests.support import tiny
 from tests.support.references import run_llama
@@ -55,12 +56,12 @@ def test_llama_cpp_takes_a_sound(tmp_path):
 def test_the_projector_holds_the_towers_update(kind):
     model = tiny.model(kind)
     merged = open_model(model.tower_adapter, Inputs())
-    before, after = families.projector(open_model(model.nf4, Inputs())).tensors, families.projector(merged).tensors
+    before, after = mapping.projector(open_model(model.nf4, Inputs())).tensors, mapping.projector(merged).tensors
     changed = [name for name in after if not np.array_equal(after[name].array(), before[name].array())]
     factors = load_file(model.tower_adapter / "adapter_model.safetensors")
-    assert len(changed) == len(families.tower_updates(merged)) == len(factors) // 2
+    assert len(changed) == len(mapping.tower_updates(merged)) == len(factors) // 2
     assert all(after[name].parts for name in changed)
-    assert families.tower_updates(open_model(model.adapter, Inputs())) == []
+    assert mapping.tower_updates(open_model(model.adapter, Inputs())) == []
 
 
 def gemma3_with(folder, extra, **settings):
@@ -76,8 +77,8 @@ def test_a_lora_that_no_image_reached_is_skipped_and_reported(tmp_path):
     factors = load_file(tiny.model("gemma3").tower_adapter / "adapter_model.safetensors")
     untrained = {name: factor * ("lora_A" in name) for name, factor in factors.items()}
     checkpoint = gemma3_with(tmp_path / "adapter", untrained, target_modules="all-linear")
-    assert families.tower_updates(checkpoint) == []
-    notes = checkpoint.notes + families.convert(checkpoint).notes
+    assert mapping.tower_updates(checkpoint) == []
+    notes = [*checkpoint.notes, *mapping.language_model(checkpoint).notes]
     assert len([note for note in notes if "vision_tower" in note and "zero" in note]) == 1
 
 
@@ -87,35 +88,35 @@ def test_a_module_trained_whole_counts_if_its_values_differ(step, tmp_path):
     names = [name for name in base if name.startswith("multi_modal_projector.")]
     saved = {f"base_model.model.model.{name}": base[name].array() + np.float32(step) for name in names}
     checkpoint = gemma3_with(tmp_path / "adapter", saved, modules_to_save=["multi_modal_projector"])
-    assert families.tower_updates(checkpoint) == (names if step else [])
+    assert mapping.tower_updates(checkpoint) == (names if step else [])
 
 
 def test_unlimited_clipping_stays_finite():
     checkpoint = edited(open_model(tiny.model("gemma4-ple").float, Inputs()))
     checkpoint.tensors["model.audio_tower.layers.0.self_attn.post.input_min"] = views.constant(-np.inf)
-    assert families.projector(checkpoint).tensors["a.blk.0.attn_out.input_min"].array() == [np.finfo("f4").min]
+    assert mapping.projector(checkpoint).tensors["a.blk.0.attn_out.input_min"].array() == [np.finfo("f4").min]
 
 
 def test_a_damaged_tower_stops_only_the_projector():
     checkpoint = edited(open_model(tiny.model("qwen35").float, Inputs()))
     del checkpoint.tensors["model.visual.merger.norm.bias"]
-    assert families.convert(checkpoint).tensors
-    assert [problem.check for problem in refused(families.projector, checkpoint)] == ["missing-tensor"]
+    assert mapping.language_model(checkpoint).tensors
+    assert [problem.check for problem in refused(mapping.projector, checkpoint)] == ["missing-tensor"]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma3-text", "mistral3"])
 def test_models_without_a_projector(kind):
     checkpoint = open_model(tiny.model(kind).float, Inputs())
-    assert not families.has_projector(checkpoint.config)
-    assert [problem.check for problem in refused(families.projector, checkpoint)] == ["no-projector"]
+    assert not mapping.has_projector(checkpoint.config)
+    assert [problem.check for problem in refused(mapping.projector, checkpoint)] == ["no-projector"]
 
 
 def test_image_statistics_come_from_the_latest_processor(tmp_path):
     checkpoint = open_model(tiny.model("gemma4").float, Inputs())
-    assert [p.check for p in refused(families.projector, replace(checkpoint, folder=tmp_path))] == ["missing-file"]
+    assert [p.check for p in refused(mapping.projector, replace(checkpoint, folder=tmp_path))] == ["missing-file"]
     trained = replace(checkpoint, adapter_folders=(tmp_path,))
-    assert families.projector(trained).metadata["clip.vision.image_mean"] == [0.5, 0.4, 0.3]
+    assert mapping.projector(trained).metadata["clip.vision.image_mean"] == [0.5, 0.4, 0.3]
     images = {"image_mean": [0.1] * 3, "image_std": [0.2] * 3}
     for changes, deviation in (({}, 0.2), ({"do_normalize": False}, 1.0)):
         (tmp_path / "processor_config.json").write_text(json.dumps({"image_processor": images | changes}))
-        assert families.projector(trained).metadata["clip.vision.image_std"] == [deviation] * 3
+        assert mapping.projector(trained).metadata["clip.vision.image_std"] == [deviation] * 3

@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 import transformers
 
-from qconvert import families, views
+from qconvert import views
 from qconvert.commands.inputs import Inputs, open_model
 from qconvert.lowrank import Merged
+from qconvert.models.description import tensor_problems
+from qconvert.outputs.gguf import mapping
 from tests.families.editing import edited, refused
 from tests.support import tiny
 
@@ -17,12 +19,8 @@ def opened(kind, **text_config):
     return edited(open_model(tiny.model(kind).float, Inputs()), **text_config)
 
 
-def shapes(checkpoint):
-    return {name: tensor.shape for name, tensor in checkpoint.tensors.items()}
-
-
 def assert_same(checkpoint, other):
-    want, got = families.convert(checkpoint).tensors, families.convert(other).tensors
+    want, got = mapping.language_model(checkpoint).tensors, mapping.language_model(other).tensors
     assert got.keys() == want.keys()
     for name in want:
         np.testing.assert_array_equal(got[name].array(), want[name].array(), err_msg=name)
@@ -31,15 +29,15 @@ def assert_same(checkpoint, other):
 @pytest.mark.parametrize("kind", tiny.KINDS)
 def test_what_transformers_saves_has_no_problem(kind):
     checkpoint = opened(kind)
-    assert families.tensor_problems(checkpoint.config, shapes(checkpoint)) == []
+    assert tensor_problems(checkpoint.config, checkpoint.tensors)[0] == []
 
 
 def test_all_disagreements_are_reported_together():
     checkpoint = opened("llama", intermediate_size=768)
     del checkpoint.tensors["model.layers.2.self_attn.k_proj.weight"], checkpoint.tensors["lm_head.weight"]
     checkpoint.tensors["model.layers.0.self_attn.q_proj.bias"] = views.zeros((256,))
-    problems = refused(families.convert, checkpoint)
-    assert list(problems) == families.tensor_problems(checkpoint.config, shapes(checkpoint))
+    problems = refused(mapping.language_model, checkpoint)
+    assert list(problems) == tensor_problems(checkpoint.config, checkpoint.tensors)[0]
     up, down, missing, extra = problems
     assert (up.check, up.expected, up.found) == ("tensor-shape", "768 x 256", "512 x 256")
     assert "`model.layers.{0..3}.mlp.down_proj.weight`" in down.message
@@ -49,22 +47,26 @@ def test_all_disagreements_are_reported_together():
 
 
 def test_layers_beyond_the_config_are_fatal():
-    [problem] = refused(families.convert, opened("llama", num_hidden_layers=3))
+    [problem] = refused(mapping.language_model, opened("llama", num_hidden_layers=3))
     assert (problem.check, "model.layers.3." in problem.message) == ("extra-tensor", True)
 
 
 def test_a_missing_expert_is_named():
     checkpoint = opened("mixtral")
     del checkpoint.tensors["model.layers.1.block_sparse_moe.experts.5.w2.weight"]
-    [problem] = refused(families.convert, checkpoint)
+    [problem] = refused(mapping.language_model, checkpoint)
     assert "experts.5.w2.weight" in problem.message
 
 
 @pytest.mark.parametrize(
     "changes", [{"model_type": "falcon"}, {"architectures": ["LlamaModel"]}, {"hidden_act": "relu"}]
 )
-def test_unknown_layouts_get_no_verdict(changes):
-    assert families.tensor_problems(opened("llama", **changes).config, {}) is None
+def test_a_missing_matrix_is_found_where_no_gguf_can_be_written(changes):
+    checkpoint = opened("llama", **changes)
+    assert tensor_problems(checkpoint.config, checkpoint.tensors)[0] == []
+    del checkpoint.tensors["model.layers.1.mlp.down_proj.weight"]
+    [problem], _ = tensor_problems(checkpoint.config, checkpoint.tensors)
+    assert problem.message == "the checkpoint lacks `model.layers.1.mlp.down_proj.weight`"
 
 
 @pytest.mark.parametrize(
@@ -102,7 +104,7 @@ def test_gemma2_takes_a_stored_head_only_if_it_is_the_embedding():
     values = embedding.array()
     values[-1, -1] += 1
     checkpoint.tensors["lm_head.weight"] = views.constant(values)
-    assert [problem.check for problem in refused(families.convert, checkpoint)] == ["untied-head"]
+    assert [problem.check for problem in refused(mapping.language_model, checkpoint)] == ["untied-head"]
 
 
 @pytest.mark.parametrize(
@@ -119,11 +121,11 @@ def test_unused_weights_are_left_out_and_their_updates_reported(kind, name, shap
     checkpoint = opened(kind)
     checkpoint.tensors[name] = views.zeros(shape)
     assert_same(opened(kind), checkpoint)
-    assert families.convert(checkpoint).notes == ()
+    assert mapping.language_model(checkpoint).notes == []
     checkpoint.tensors[name] = Merged(views.zeros(shape), views.constant(np.ones(shape)))
-    [note] = families.convert(checkpoint).notes
+    [note] = mapping.language_model(checkpoint).notes
     assert f"`{name}`: the model never uses" in note
-    assert families.tower_updates(checkpoint) == []
+    assert mapping.tower_updates(checkpoint) == []
 
 
 def test_the_draft_layer_is_left_out():
@@ -131,15 +133,15 @@ def test_the_draft_layer_is_left_out():
     without = {name: tensor for name, tensor in checkpoint.tensors.items() if not name.startswith("mtp.")}
     assert len(without) < len(checkpoint.tensors)
     assert_same(checkpoint, replace(checkpoint, tensors=without))
-    assert "mtp" in families.convert(checkpoint).notes[0]
+    assert "mtp" in mapping.language_model(checkpoint).notes[0]
 
 
 @pytest.mark.parametrize("kind", ["llama", "mixtral", "gemma4-moe", "qwen35-moe", "gpt2"])
 def test_every_matrix_keeps_its_base_and_update(kind):
     model = tiny.model(kind)
-    base = families.convert(open_model(model.nf4, Inputs())).tensors
+    base = mapping.language_model(open_model(model.nf4, Inputs())).tensors
     changed = 0
-    for name, tensor in families.convert(open_model(model.adapter, Inputs())).tensors.items():
+    for name, tensor in mapping.language_model(open_model(model.adapter, Inputs())).tensors.items():
         if not np.array_equal(tensor.array(), base[name].array()):
             np.testing.assert_array_equal(tensor.parts.base.array(), base[name].array())
             np.testing.assert_allclose(tensor.parts.update.array(), tensor.array() - base[name].array(), atol=1e-6)

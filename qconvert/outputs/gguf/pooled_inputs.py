@@ -11,10 +11,10 @@ from dataclasses import replace
 from typing import Any
 
 from qconvert.checkpoint import Checkpoint
-from qconvert.families import pooled
-from qconvert.families.config import Config
-from qconvert.families.task import Kind, Task, is_qwen3_reranker, read_task
 from qconvert.formats.json_file import read_json
+from qconvert.models.settings import Settings
+from qconvert.models.task import Kind, Task, known_reranker, read_task
+from qconvert.outputs.gguf import pooled
 from qconvert.tokenizer import Tokenizer, files, framing
 from qconvert.tokenizer.framing import DOCUMENT, QUERY, Frame
 from qconvert.tokenizer.gguf_fields import forces_bos
@@ -22,14 +22,6 @@ from qconvert.tokenizer.gguf_fields import forces_bos
 _TEXT = "{text}"
 _PAIR = (("query", QUERY), ("document", DOCUMENT))
 _MOST_SHOWN = 4  # prompts in a warning; some models have one for each of a hundred benchmarks
-# The question that Qwen3-Reranker was trained to answer, with the default instruction of its model card.
-_QWEN3_RERANKER = (
-    "<|im_start|>system\nJudge whether the Document meets the requirements based on the Query and the Instruct "
-    'provided. Note that the answer can only be "yes" or "no".<|im_end|>\n'
-    "<|im_start|>user\n<Instruct>: Given a web search query, retrieve relevant passages that answer the query\n"
-    f"<Query>: {QUERY}\n<Document>: {DOCUMENT}<|im_end|>\n"
-    "<|im_start|>assistant\n<think>\n\n</think>\n\n"
-)
 
 
 def input_fields(checkpoint: Checkpoint, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
@@ -61,8 +53,8 @@ def _embedding_fields(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> 
 
 def _reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
     """With the template by which llama-server joins a query and a document."""
-    if not task.modules and is_qwen3_reranker(checkpoint):
-        return framing.rerank_fields(_QWEN3_RERANKER)
+    if not task.modules and (reranker := known_reranker(checkpoint)):
+        return framing.rerank_fields(reranker.prompt)
     if _uses_template(task) or (not task.modules and _names_pair_roles(tokenizer.chat_template or "")):
         template = _render(task, tokenizer, _default_prompt(task), _PAIR)
         if QUERY not in template or DOCUMENT not in template:
@@ -92,24 +84,24 @@ def _pair_fields(tokenizer: Tokenizer, frame: Frame) -> dict[str, Any]:
 
 
 def _prompts(task: Task) -> dict[str, str]:
-    prompts = task.settings.section("prompts", {}).values
+    prompts = task.settings.section("prompts", Settings).values
     return {name: prompt for name, prompt in prompts.items() if isinstance(prompt, str)}
 
 
 def _default_prompt(task: Task) -> str:
-    return _prompts(task).get(str(task.settings.get("default_prompt_name")), "")
+    return _prompts(task).get(str(task.settings.values.get("default_prompt_name")), "")
 
 
 def _uses_template(task: Task) -> bool:
-    return "message" in task.backbone_settings.section("modality_config", {}).values
+    return "message" in task.backbone_settings.section("modality_config", Settings).values
 
 
 def _names_pair_roles(template: str) -> bool:
     return all(re.search(f"[\"']{role}[\"']", template) for role, _ in _PAIR)
 
 
-def _processing(task: Task, step: str) -> Config:
-    return task.backbone_settings.section("processing_kwargs", {}).section(step, {})
+def _processing(task: Task, step: str) -> Settings:
+    return task.backbone_settings.section("processing_kwargs", Settings).section(step, Settings)
 
 
 def _render(task: Task, tokenizer: Tokenizer, prompt: str, turns: Sequence[tuple[str, str]], purpose: str = "") -> str:
@@ -122,7 +114,9 @@ def _render(task: Task, tokenizer: Tokenizer, prompt: str, turns: Sequence[tuple
         raise pooled.cannot_write("the model passes its texts through a chat template, and its tokenizer has none")
     if purpose in ("query", "document"):
         variables.setdefault("task", purpose)
-    message_format = task.backbone_settings.section("modality_config", {}).section("message", {}).get("format")
+    message_format = (
+        task.backbone_settings.section("modality_config", Settings).section("message", Settings).values.get("format")
+    )
     messages = [
         {"role": role, "content": [{"type": "text", "text": text}] if message_format == "structured" else text}
         for role, text in [("system", prompt), *turns]
@@ -149,13 +143,13 @@ def _split_off_frame(tokenizer: Tokenizer, forms: dict[str, str]) -> tuple[Frame
 
 
 def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame:
-    if _processing(task, "text").get("add_special_tokens") is False:
+    if _processing(task, "text").values.get("add_special_tokens") is False:
         return Frame([], [], [])
     frame = framing.text_frame(tokenizer)
     if frame.after or tokenizer.eos_id is None:
         return frame
-    arguments = [task.backbone_settings.section(key, {}) for key in ("processor_kwargs", "tokenizer_args")]
-    if any(given.flag("add_eos_token") for given in arguments):
+    arguments = [task.backbone_settings.section(key, Settings) for key in ("processor_kwargs", "tokenizer_args")]
+    if any(given.values.get("add_eos_token") for given in arguments):
         return replace(frame, after=[tokenizer.eos_id])
     if files.CONFIG in tokenizer.files and read_json(tokenizer.files[files.CONFIG]).get("add_eos_token") is True:
         warnings.append(
@@ -166,10 +160,10 @@ def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame
 
 
 def _check_prompt_is_pooled(task: Task, warnings: list[str]) -> None:
-    pooling = task.module("Pooling")
-    if pooling is None or pooling.get("include_prompt") is not False or pooled.pooling_type(task) == pooled.LAST:
+    module = task.module("Pooling")
+    if module is None or module.values.get("include_prompt") is not False or pooled.pooling_type(task) == pooled.LAST:
         return
-    cause = f"`include_prompt` is false in `{pooling.file}`, and llama.cpp pools a prompt's tokens too"
+    cause = f"`include_prompt` is false in `{module.file}`, and llama.cpp pools a prompt's tokens too"
     if any(_prompts(task).values()):
         raise pooled.cannot_write(cause)
     warnings.append(f"{cause}: only texts without a prompt get the trained vectors")
@@ -177,7 +171,7 @@ def _check_prompt_is_pooled(task: Task, warnings: list[str]) -> None:
 
 def _warn_of_forms(task: Task, forms: dict[str, str], warnings: list[str]) -> None:
     """`forms` has what to send for each prompt's name, and under the empty name what to send for any other text."""
-    if task.backbone_settings.flag("do_lower_case"):
+    if task.backbone_settings.values.get("do_lower_case"):
         warnings.append(
             "the model was trained on lower-case text, and a GGUF does not change the case: lower it before sending"
         )

@@ -7,20 +7,21 @@ from pathlib import Path
 
 from qconvert import limits
 from qconvert.checkpoint import Checkpoint
-from qconvert.families.config import Config
 from qconvert.formats import sentence_modules
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.sentence_modules import Module
+from qconvert.models import anatomy, registry
+from qconvert.models.family import Reranker
+from qconvert.models.settings import Settings, optional_size
 
 # In the safetensors metadata. A merged folder has another name than its base, and no model card.
 KEY = "qconvert.task"
 _RERANK = "rerank"
 _GENERATE = "generate"
 
-# Qwen3-Reranker was released with a chat model's config, so llama.cpp's converter too goes by its name or its card.
-_RERANKER_TYPE = "qwen3"
-_RERANKER_NAME = re.compile(r"qwen3[-_ ]reranker", re.IGNORECASE)
-_RERANKER_TITLE = re.compile(rb"# qwen3-reranker", re.IGNORECASE)
+
+class SentenceSettings(Settings):
+    truncate_dim = optional_size()
 
 
 class Kind(Enum):
@@ -36,14 +37,14 @@ class Task:
     modules: list[Module]
 
     @property
-    def settings(self) -> Config:
-        return self._config(sentence_modules.SETTINGS)
+    def settings(self) -> SentenceSettings:
+        return self._config(sentence_modules.SETTINGS).view(SentenceSettings)
 
     @property
-    def backbone_settings(self) -> Config:
+    def backbone_settings(self) -> Settings:
         return self._config(sentence_modules.BACKBONE_SETTINGS)
 
-    def module(self, name: str) -> Config | None:
+    def module(self, name: str) -> Settings | None:
         """The settings of the first module of a class, such as `Pooling`."""
         for module in self.modules:
             if module.name == name:
@@ -53,8 +54,8 @@ class Task:
                 return self._config(path)
         return None
 
-    def _config(self, name: str) -> Config:
-        return Config(read_json(self.files[name]) if name in self.files else {}, file=name)
+    def _config(self, name: str) -> Settings:
+        return Settings(read_json(self.files[name]) if name in self.files else {}, file=name)
 
 
 def read_task(checkpoint: Checkpoint) -> Task | None:
@@ -65,7 +66,7 @@ def read_task(checkpoint: Checkpoint) -> Task | None:
     listing = files.get(sentence_modules.MODULES)
     modules = sentence_modules.read_modules(listing) if listing else []
     names = {module.name for module in modules}
-    if "ForSequenceClassification" in str(checkpoint.config.get("architectures")):
+    if anatomy.class_name(checkpoint.config).endswith("ForSequenceClassification"):
         if names & {"Pooling", "LogitScore"}:  # left from the base on which the classifier was trained
             return Task(Kind.CLASSIFIER, {}, [])
         return Task(Kind.CLASSIFIER, files, modules)
@@ -73,29 +74,34 @@ def read_task(checkpoint: Checkpoint) -> Task | None:
         return Task(Kind.YES_NO, files, modules)
     if modules:
         return Task(Kind.EMBEDDING, files, modules)
-    return Task(Kind.YES_NO, {}, []) if is_qwen3_reranker(checkpoint) else None
+    return Task(Kind.YES_NO, {}, []) if known_reranker(checkpoint) else None
 
 
-def is_qwen3_reranker(checkpoint: Checkpoint) -> bool:
-    if checkpoint.config.get("model_type") != _RERANKER_TYPE:
-        return False
-    if checkpoint.metadata.get(KEY) == _RERANK:
-        return True
+def known_reranker(checkpoint: Checkpoint) -> Reranker | None:
+    """llama.cpp's converter too goes by the name or the card."""
+    family = registry.find_family(checkpoint.config)
+    reranker = family.reranker if family else None
+    is_known = reranker and (checkpoint.metadata.get(KEY) == _RERANK or _is_named(checkpoint, reranker.name))
+    return reranker if is_known else None
+
+
+def _is_named(checkpoint: Checkpoint, pattern: str) -> bool:
     folder = checkpoint.folder.resolve()
     # The hub's cache keeps a model in `models--OWNER--NAME/snapshots/COMMIT`.
     folder_name = folder.parent.parent.name if folder.parent.name == "snapshots" else folder.name
     saved_name = Path(str(checkpoint.config.get("_name_or_path"))).name
-    if any(map(_RERANKER_NAME.search, (folder_name, Path(checkpoint.label).name, saved_name))):
+    if any(re.search(pattern, name, re.IGNORECASE) for name in (folder_name, Path(checkpoint.label).name, saved_name)):
         return True
     if not (folder / "README.md").is_file():
         return False
     card = open_input(folder / "README.md")
-    return _RERANKER_TITLE.search(card.read(0, min(card.size, limits.JSON_BYTES))) is not None
+    text = card.read(0, min(card.size, limits.JSON_BYTES))
+    return re.search(f"# {pattern}".encode(), text, re.IGNORECASE) is not None
 
 
 def with_task_recorded(checkpoint: Checkpoint) -> Checkpoint:
     """For writing a folder, which would otherwise lose what only the base's name or card says."""
-    if not is_qwen3_reranker(checkpoint):
+    if not known_reranker(checkpoint):
         return checkpoint
     return replace(checkpoint, metadata=checkpoint.metadata | {KEY: _RERANK})
 

@@ -9,15 +9,15 @@ import numpy as np
 from qconvert import views
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import Refusal, fold_names, refusal, show_shape
-from qconvert.families.config import Config
-from qconvert.families.draft import Draft
-from qconvert.families.task import Kind, Task
+from qconvert.models.family import Architecture
+from qconvert.models.gguf_map import GgufModel
+from qconvert.models.schema import lacking
+from qconvert.models.settings import Settings
+from qconvert.models.task import Kind, Task
 from qconvert.tensor import Tensor
 from qconvert.tokenizer import load_tokenizer
 
 MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # `llama_pooling_type`
-RANKING_ARCHITECTURES = ("qwen3",)  # those of ours for which llama.cpp loads `cls.output`
-_BIDIRECTIONAL_ARCHITECTURES = ("llama", "mistral3", "qwen2", "qwen3", "qwen3moe")  # no local or recurrent layers
 
 _POOLING_TYPES = {"mean": MEAN, "cls": CLS, "lasttoken": LAST}
 # sentence-transformers once saved a flag for each mode, and now saves `pooling_mode`.
@@ -59,25 +59,25 @@ def backbone(checkpoint: Checkpoint, task: Task) -> Checkpoint:
     return replace(checkpoint, config=backbone_config(checkpoint.config), tensors=tensors)
 
 
-def add_pooling(checkpoint: Checkpoint, task: Task, architecture: str, draft: Draft) -> None:
-    """Turn the draft of `backbone(checkpoint, task)` into that of the whole model."""
-    if task.kind is Kind.YES_NO and architecture not in RANKING_ARCHITECTURES:
+def add_pooling(checkpoint: Checkpoint, task: Task, architecture: Architecture, model: GgufModel) -> None:
+    """Turn the map of `backbone(checkpoint, task)` into that of the whole model."""
+    if task.kind is Kind.YES_NO and not architecture.has_rank_head:
         return  # it stays a language model, whose logits give the scores
     _refuse_other_modules(task)
-    language_head = draft.tensors.pop("output.weight", draft.tensors["token_embd.weight"])
+    language_head = model.tensors.pop("output.weight", model.tensors["token_embd.weight"])
     if task.kind is Kind.EMBEDDING:
-        draft.metadata["pooling_type"] = pooling_type(task)
-        _truncate(task, draft)
+        model.set("pooling_type", pooling_type(task))
+        _truncate(task, model)
     else:
         if task.kind is Kind.CLASSIFIER:
             head, rows = _score_rows(checkpoint, language_head.width)
         else:
             head, rows = language_head, _answer_rows(checkpoint, task, language_head.rows)
-        draft.metadata["pooling_type"] = RANK
-        draft.metadata["classifier.output_labels"] = ["yes", "no"]
-        draft.put("cls.output.weight", _two_logits(head, rows))
+        model.set("pooling_type", RANK)
+        model.set("classifier.output_labels", ["yes", "no"])
+        model.tensors["cls.output.weight"] = _two_logits(head, rows)
     if not _is_causal(checkpoint, task):
-        _attend_both_ways(architecture, draft)
+        _attend_both_ways(architecture, model)
 
 
 def _refuse_other_modules(task: Task) -> None:
@@ -92,7 +92,11 @@ def pooling_type(task: Task) -> int:
     pooling = task.module("Pooling")
     if pooling is None:
         raise cannot_write("`modules.json` has no `Pooling` module, so the model gives no single vector for a text")
-    stated = pooling.get("pooling_mode") or [mode for key, mode in _MODE_FLAGS.items() if pooling.flag(key)] or "mean"
+    stated = (
+        pooling.values.get("pooling_mode")
+        or [mode for key, mode in _MODE_FLAGS.items() if pooling.values.get(key)]
+        or "mean"
+    )
     modes = [str(mode) for mode in stated] if isinstance(stated, list) else [str(stated)]
     if len(modes) > 1 or modes[0] not in _POOLING_TYPES:
         message = f"`{pooling.file}` pools by {fold_names(modes)}; llama.cpp has one of {fold_names(_POOLING_TYPES)}"
@@ -100,29 +104,28 @@ def pooling_type(task: Task) -> int:
     return _POOLING_TYPES[modes[0]]
 
 
-def _truncate(task: Task, draft: Draft) -> None:
+def _truncate(task: Task, model: GgufModel) -> None:
     """A GGUF cannot shorten its vectors. Zeros in place of the dropped values give the same similarities."""
-    kept = task.settings.optional_size("truncate_dim")
-    width = draft.metadata["embedding_length"]
+    kept = task.settings.truncate_dim
+    width = model.get("embedding_length")
     if not 0 < kept < width:
         return
     mask = np.arange(width) < kept
     for name in ("output_norm.weight", "output_norm.bias"):
-        if name in draft.tensors:
-            draft.tensors[name] = views.mapped(draft.tensors[name], lambda values: values * mask)
-    draft.notes.append(f"`truncate_dim` is {kept}, so each vector has that many values, then zeros up to {width}")
+        if name in model.tensors:
+            model.tensors[name] = views.mapped(model.tensors[name], lambda values: values * mask)
+    model.notes.append(f"`truncate_dim` is {kept}, so each vector has that many values, then zeros up to {width}")
 
 
 def _score_rows(checkpoint: Checkpoint, width: int) -> tuple[Tensor, list[int]]:
     """The `score` head and its rows, that of a relevant document first."""
     head = checkpoint.tensors.get(_SCORE)
     if head is None:
-        hint = "check that `config.json` and the weights come from the same model"
-        raise refusal("missing-tensor", f"the checkpoint lacks `{_SCORE}`", hint)
+        raise Refusal(lacking([_SCORE]))
     if head.shape not in ((1, width), (2, width)):
         message = f"`{_SCORE}` is {show_shape(head.shape)}, and llama.cpp scores with a head of one or two labels"
         raise cannot_write(message)
-    first_label = str(Config(checkpoint.config).section("id2label", {}).get("0")).lower()
+    first_label = str(Settings(checkpoint.config).section("id2label", Settings).values.get("0")).lower()
     if head.rows == 2 and first_label not in _POSITIVE_LABELS:
         return head, [1, 0]
     return head, list(range(head.rows))
@@ -131,11 +134,11 @@ def _score_rows(checkpoint: Checkpoint, width: int) -> tuple[Tensor, list[int]]:
 def _answer_rows(checkpoint: Checkpoint, task: Task, count: int) -> list[int]:
     """The id of the token that says a document is relevant, then that of any which says it is not."""
     if (score := task.module("LogitScore")) is not None:
-        keys = ["true_token_id"] if score.get("false_token_id") is None else ["true_token_id", "false_token_id"]
+        keys = ["true_token_id"] if score.values.get("false_token_id") is None else ["true_token_id", "false_token_id"]
         for key in keys:
-            if type(score.get(key)) is not int or not 0 <= score.get(key) < count:
+            if type(score.values.get(key)) is not int or not 0 <= score.values[key] < count:
                 raise score.invalid(key, f"a token's id, under {count:,}")
-        return [score.get(key) for key in keys]
+        return [score.values[key] for key in keys]
     encoder = load_tokenizer(checkpoint).encoder
     ids = encoder.vocabulary().ids if encoder else {}
     rows = [ids.get(answer, count) for answer in ("yes", "no")]
@@ -153,20 +156,20 @@ def _two_logits(head: Tensor, rows: list[int]) -> Tensor:
 
 def _is_causal(checkpoint: Checkpoint, task: Task) -> bool:
     """sentence-transformers passes its own `config_kwargs`, formerly `config_args`, over the config."""
-    overrides = [task.backbone_settings.section(key, {}) for key in ("config_kwargs", "config_args")]
-    for config in (*overrides, Config(checkpoint.text_config), Config(checkpoint.config)):
-        if config.get("is_causal") is not None:
-            return config.flag("is_causal")
-    if task.kind is Kind.EMBEDDING and "AutoModel" in Config(checkpoint.config).section("auto_map", {}).values:
+    overrides = [task.backbone_settings.section(key, Settings) for key in ("config_kwargs", "config_args")]
+    for config in (*overrides, Settings(checkpoint.text_config), Settings(checkpoint.config)):
+        if config.values.get("is_causal") is not None:
+            return bool(config.values["is_causal"])
+    if task.kind is Kind.EMBEDDING and "AutoModel" in Settings(checkpoint.config).section("auto_map", Settings).values:
         message = "the model has code of its own, and no `is_causal` in `config.json` to say which way it attends"
         raise refusal("unsupported-family", message, "read that code, then set `is_causal` to true or false")
     return True
 
 
-def _attend_both_ways(architecture: str, draft: Draft) -> None:
+def _attend_both_ways(architecture: Architecture, model: GgufModel) -> None:
     # With last-token pooling, llama-server reuses the states of a prefix that an earlier text shared.
-    if draft.metadata["pooling_type"] not in (MEAN, CLS):
+    if model.get("pooling_type") not in (MEAN, CLS):
         raise cannot_write("`is_causal` is false, which llama.cpp computes only with mean or CLS pooling")
-    if architecture not in _BIDIRECTIONAL_ARCHITECTURES:
-        raise cannot_write(f"`is_causal` is false, which qconvert cannot write for a `{architecture}` model")
-    draft.metadata["attention.causal"] = False
+    if not architecture.may_attend_both_ways:
+        raise cannot_write(f"`is_causal` is false, which qconvert cannot write for a `{architecture.name}` model")
+    model.set("attention.causal", False)

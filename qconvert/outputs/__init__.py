@@ -1,0 +1,1 @@
+"""The three kinds of output, each with its planner and its guard."""
