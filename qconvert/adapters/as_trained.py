@@ -134,6 +134,8 @@ def _settings(choice: Choice, loading: Loading | None) -> FourBit | None:
     settings = loading.four_bit if loading else None
     if choice.quant_type:
         settings = replace(settings or FourBit(), quant_type=choice.quant_type)
+        if settings.experts == "unknown":  # a flag asks for transformers' own rules
+            settings = replace(settings, experts="float")
     if settings is None:
         if loading and loading.other:
             _answer_other(loading)
@@ -158,8 +160,8 @@ def _answer_other(loading: Loading) -> None:
 
 
 def _may_be_qlora(adapter: Adapter, config: dict[str, Any]) -> bool:
-    """bitsandbytes packs linear layers, under PyTorch. Encoders are too small for anyone to do that."""
-    is_mlx = "lora_parameters" in adapter.config or "peft_type" not in adapter.config
+    """bitsandbytes packs linear layers. MLX and Tinker do not use it, and encoders are too small to need it."""
+    is_elsewhere = adapter.settings.from_mlx or any(".unembed_tokens." in key for key in adapter.tensors)  # Tinker's
     is_encoder = "type_vocab_size" in config or "bert" in str(config.get("model_type"))
     has_linear = any(not lora.embedding and not lora.kernel for lora in adapter.edits.loras)
-    return has_linear and not is_mlx and not is_encoder and load_in_4bit.can_simulate(config)
+    return has_linear and not is_elsewhere and not is_encoder and load_in_4bit.can_simulate(config)

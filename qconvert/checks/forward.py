@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.adapters.trainers.files import TRAINED_WEIGHTS
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks.examine import Findings
 from qconvert.dtypes import Floats
 from qconvert.errors import Problem, fold_names, refusal
+from qconvert.families.task import read_task
 from qconvert.packings.load_in_4bit import FourBit
 
 _PROMPTS = (
@@ -58,6 +60,9 @@ def compare_logits(
         if expected is None:
             findings.skipped.append("its logits against the trained model's: give `--adapter` or `--base`")
             return None
+        if expected.trained_settings or any(TRAINED_WEIGHTS.fullmatch(file.path.name) for file in expected.files):
+            findings.skipped.append("its logits: PEFT does not load the config or weights saved beside the adapter")
+            return None
         try:
             trained, untrained = _run_reference(expected, weights, load_in_4bit, prompts)
         except _FAILURES as error:
@@ -78,7 +83,11 @@ def _run_folder(checkpoint: Checkpoint, findings: Findings) -> tuple[list[list[i
     import transformers
 
     model, report = _load(checkpoint)
-    if missing := sorted(report["missing_keys"]):
+    missing = sorted(report["missing_keys"])
+    if missing == ["lm_head.weight"] and read_task(checkpoint):
+        findings.skipped.append("its logits: an embedding model has no head")
+        return [], None
+    if missing:
         message = f"transformers finds no weights for {fold_names(missing)}, and fills them at random"
         findings.problems.append(Problem("load-incomplete", message, "merge again with `qconvert merge`"))
     if model.main_input_name != "input_ids":

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from qconvert.adapters import is_adapter, merge_adapters, open_adapter_at, record
 from qconvert.adapters.as_trained import Choice, base_as_trained
+from qconvert.adapters.contents import refuse_adapters_within
 from qconvert.adapters.named_base import SNAPSHOT, named_base
 from qconvert.adapters.repeats import refuse_repeats
 from qconvert.checkpoint import Checkpoint
@@ -64,6 +65,8 @@ def open_inputs(
     if precheck:
         precheck(config)
     stored = open_checkpoint(base.folder, base.label, base.repo)
+    if not adapters and inputs.base is None:  # `--base` alone converts a model as it is
+        refuse_adapters_within(base, stored.metadata)
     stored = replace(stored, notes=tuple(note for place in (base, *places) for note in place.notes))
     checkpoint, simulated = base_as_trained(stored, adapters, choice, merged)
     if not adapters:

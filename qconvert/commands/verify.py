@@ -113,6 +113,7 @@ def _prove(
     progress: Progress | None,
 ) -> MergeProof | None:
     from qconvert.checks.proof import prove
+    from qconvert.checks.trained import check_trained
 
     output = subject.model or subject.gguf
     if output is None or (subject.gguf and gguf_file.role(subject.gguf) not in ("model", "projector")):
@@ -121,4 +122,6 @@ def _prove(
             raise refusal("usage", message, "leave out `--base` and `--adapter`")
         findings.skipped.append("the merge: the faults above come first")
         return None
+    base, _ = open_inputs(None, Inputs(base=expected.label))
+    findings.problems += check_trained(output, base, expected)
     return prove(output, expected, findings, quick, threads, progress)

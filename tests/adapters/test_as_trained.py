@@ -89,6 +89,14 @@ def assert_base(checkpoint, quant_type=None, double_quant=False, dtype=torch.flo
             ("nf4", False),
         ),
         ({"README.md": AXOLOTL.format("adapter: qlora\nload_in_4bit: true")}, ("nf4", True)),
+        ({"qlora.yml": "base_model: x\nadapter: qlora\nload_in_4bit: true"}, ("nf4", True)),
+        (
+            {
+                "sft.yaml": FACTORY + "model_name_or_path: x\nquantization_bit: 4\nquantization_type: fp4",
+                "export.yaml": "model_name_or_path: x\nexport_dir: y",
+            },
+            ("fp4", True),
+        ),
         ({"config.json": {"model_type": "llama"}}, ()),
         ({"args.json": SWIFT | {"quant_method": None, "quant_bits": None}}, ()),
         ({"adapter_config.json": {"unsloth_training_method": "lora", "unsloth_load_in_4bit": False}}, ()),

@@ -246,6 +246,9 @@ def test_our_merge_of_each_kind_of_adapter_is_proved_and_its_base_is_not(unpacke
     model = load(unpacked, dtype=torch.float32)
     if kind == "grown-vocabulary":
         model.resize_token_embeddings(520, mean_resizing=False)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(BASE)
+        tokenizer.add_tokens([f"<new{number}>" for number in range(520 - len(tokenizer))])
+        tokenizer.save_pretrained(tmp_path / "adapter")
     model = peft.get_peft_model(model, peft.LoraConfig(**KINDS[kind]))
     for weight in (weight for weight in model.parameters() if weight.requires_grad):
         weight.data += 0.003 * torch.randn_like(weight)

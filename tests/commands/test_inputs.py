@@ -23,7 +23,8 @@ def folders(tmp_path, monkeypatch):
     write_base(tmp_path / "other", {UP: WEIGHTS[UP] + 100 * UNIT})
     write_adapter(tmp_path / "one", base, UNIT)
     write_adapter(tmp_path / "two", base, 2 * UNIT)
-    write_adapter(write_base(tmp_path / "both", {UP: WEIGHTS[UP] + 50 * UNIT}), base, 3 * UNIT)
+    whole = {UP: WEIGHTS[UP] + 50 * UNIT, "model.embed_tokens.weight": WEIGHTS[UP]}
+    write_adapter(write_base(tmp_path / "both", whole), base, 3 * UNIT)
     write_adapter(tmp_path / "foreign", tmp_path / "other", 4 * UNIT)
     write_adapter(tmp_path / "by name" / "legal", base, 5 * UNIT)
     for step in (90, 100):
@@ -97,6 +98,13 @@ def test_other_weight_files_do_not_stand_for_their_folder(name):
 def test_a_named_base_that_is_gone(tmp_path, base, words):
     with pytest.raises(Refusal, match=words):
         open_model(write_adapter(tmp_path / "lost", base, UNIT), Inputs())
+
+
+def test_a_model_with_an_adapter_in_a_subfolder(tmp_path):
+    write_adapter(tmp_path / "other" / "lora_adapter", tmp_path / "other", UNIT)
+    with pytest.raises(Refusal, match="adapter-in-subfolder"):
+        open_model("other", Inputs())
+    assert update_of(open_model(None, Inputs(base="other"))) == pytest.approx(100 * UNIT)
 
 
 def test_default_output(tmp_path, monkeypatch):

@@ -58,6 +58,18 @@ def test_progress_reaches_the_total(made):
     assert calls[-1] == (total := sum(t.nbytes for t in read_gguf(made / "model.gguf").tensors.values()), total)
 
 
+def test_settings_that_training_changed_must_arrive(made, tmp_path):
+    adapter = copy(ADAPTER, tmp_path)
+    config = json.loads((BASE / "config.json").read_text())
+    config["rope_parameters"]["rope_theta"] *= 4
+    (adapter / "config.json").write_text(json.dumps(config))
+    inputs = {"base": BASE, "adapters": [adapter]}
+    for stale in ("folder", "model.gguf"):
+        assert qconvert.verify(made / stale, **inputs).findings[0].check == "trained-config-lost"
+    qconvert.merge(output=tmp_path / "out", **inputs)
+    assert qconvert.verify(tmp_path / "out", **inputs).findings == []
+
+
 def test_what_cannot_be_verified_is_refused(made, tmp_path):
     (tmp_path / "a.gguf").touch()
     (tmp_path / "b.gguf").touch()

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.contents import survey
 from qconvert.dtypes import float_type
 from qconvert.errors import Refusal, refusal
+from qconvert.formats.hub_files import training_folders
 from qconvert.formats.json_file import open_input, read_json
-from qconvert.formats.location import run_folder
+from qconvert.formats.yaml_file import parse_yaml
 from qconvert.packings.load_in_4bit import Experts, FourBit
 from qconvert.packings.settings import model_dtype, quantization_settings
 
@@ -66,13 +68,28 @@ def recorded_loading(adapter: Adapter) -> Loading | None:
 
 
 def _records(adapter: Adapter) -> Iterator[Loading]:
-    # torchtune's checkpoints are `epoch_N`.
-    is_epoch = re.fullmatch(r"epoch_\d+", adapter.folder.resolve().name)
-    run = adapter.folder.resolve().parent if is_epoch else run_folder(adapter.folder)
-    for folder in filter(None, (adapter.folder, run)):
+    around = [place.folder for place in reversed(survey(adapter).places)]
+    for folder in dict.fromkeys([*around, *training_folders(adapter.folder.absolute())]):
         for name, read in _READERS:
             if os.path.isfile(path := folder / name) and (loading := read(path)):
                 yield replace(loading, source=path)
+        # People copy their recipe there, under any name. Several that disagree say nothing about this run.
+        copies = list(filter(None, map(_copied_recipe, sorted(folder.glob("*.y*ml")))))
+        if len({(copy.four_bit, copy.other) for copy in copies}) == 1:
+            yield copies[0]
+
+
+def _copied_recipe(path: Path) -> Loading | None:
+    """Of LLaMA-Factory or Axolotl. Those for export and inference lack these keys."""
+    try:
+        recipe = _parse_yaml(_read_text(path), path)
+    except Refusal:
+        return None
+    if recipe.keys() >= {"model_name_or_path", "stage"}:
+        return replace(_llama_factory_loading(recipe, path), source=path)
+    if recipe.keys() >= {"base_model", "adapter"}:
+        return replace(_axolotl_extras(recipe) or _axolotl(recipe, path), source=path)
+    return None
 
 
 def _with_experts(loading: Loading, adapter: Adapter) -> Loading:
@@ -201,9 +218,8 @@ def _axolotl_recipe(path: Path) -> dict[str, Any]:
         return {}  # people edit their model cards
 
 
-def _axolotl_extras(path: Path) -> Loading | None:
+def _axolotl_extras(recipe: Mapping[str, Any]) -> Loading | None:
     """Two settings of axolotl/utils/schemas that its `config.json` does not show."""
-    recipe = _axolotl_recipe(path)
     if recipe.get("load_in_4bit") and recipe.get("nf4_backend") == "torchao":
         return Loading(other="torchao's NF4")
     if recipe.get("load_in_4bit") and recipe.get("quantize_moe_experts"):
@@ -212,9 +228,12 @@ def _axolotl_extras(path: Path) -> Loading | None:
 
 
 def _axolotl_card(path: Path) -> Loading | None:
+    recipe = _axolotl_recipe(path)
+    return _axolotl(recipe, path) if recipe else None
+
+
+def _axolotl(recipe: Mapping[str, Any], path: Path) -> Loading:
     """axolotl/loaders/model.py, `_set_quantization_config`."""
-    if not (recipe := _axolotl_recipe(path)):
-        return None
     if recipe.get("adapter") == "qlora" and recipe.get("load_in_4bit"):
         settings = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
         if isinstance(changes := recipe.get("bnb_config_kwargs"), dict):
@@ -276,25 +295,15 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """Reads an object with a tag, such as `!!python/object`, as None."""
-
-    Loader.add_multi_constructor("", lambda *_: None)
-    try:
-        value = yaml.load(text, Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        message = f"`{path}` may say how training loaded the base, and is not valid YAML"
-        hint = "correct it, or choose the base with `--simulate-nf4` or `--no-simulate-nf4`"
-        raise refusal("base-as-trained", message, hint) from error
-    return value if isinstance(value, dict) else {}
+    message = f"`{path}` may say how training loaded the base, and is not valid YAML"
+    hint = "correct it, or choose the base with `--simulate-nf4` or `--no-simulate-nf4`"
+    return parse_yaml(text, refusal("base-as-trained", message, hint))
 
 
 # Within a folder, the first record counts.
 _READERS: tuple[tuple[str, Callable[[Path], Loading | None]], ...] = (
     ("adapter_config.json", _unsloth),
-    ("README.md", _axolotl_extras),
+    ("README.md", lambda path: _axolotl_extras(_axolotl_recipe(path))),
     ("config.json", _saved_config),
     ("args.json", _swift),
     ("training_args.yaml", _llama_factory),
