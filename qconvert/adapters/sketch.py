@@ -5,6 +5,7 @@ Runs that share a seed share their first `lora_A`, so the factors themselves wou
 
 import base64
 import math
+import zlib
 from collections.abc import Sequence
 from typing import Any, TypeAlias, TypeVar
 
@@ -37,7 +38,7 @@ def sketch(adapter: Adapter) -> Sample:
     values = np.zeros(_VALUES)
     for number, module in enumerate(chosen):
         places = np.arange(number, _VALUES, len(chosen))
-        values[places] = _entries(updates[module], places)
+        values[places] = _entries(updates[module], places + _offset(module))
     return values if np.isfinite(values).all() else np.zeros(_VALUES)
 
 
@@ -45,6 +46,12 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` of them, evenly spaced."""
     count = min(count, len(items))
     return [items[index * len(items) // count] for index in range(count)]
+
+
+def _offset(module: str) -> int:
+    """Equal factors on different modules are different updates. The start of a name varies with the library."""
+    end = ".".join(module.split(".")[-3:])
+    return zlib.crc32(end.encode(errors="replace")) % (1 << 20)
 
 
 def _entries(factors: Factors, places: NDArray[np.intp]) -> Sample:

@@ -9,6 +9,7 @@ import peft
 import pytest
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 import qconvert
 from qconvert.commands.inputs import Inputs, open_model
@@ -93,6 +94,16 @@ def test_an_adapter_and_its_continuation(pair):
 def test_strangers_with_one_seed_and_averages_are_healthy(adapters, weights):
     expected = sum(weight * update(name) for name, weight in zip(adapters, weights or [1, 1], strict=True))
     np.testing.assert_allclose(update(*adapters, weights=weights), expected, atol=1e-7)
+
+
+def test_equal_factors_on_different_modules_are_healthy():
+    factors = {key: value for key, value in load_file("sft/adapter_model.safetensors").items() if "q_proj" in key}
+    for module in ("q_proj", "o_proj"):
+        config = peft.LoraConfig(r=4, target_modules=[module], base_model_name_or_path="base")
+        config.save_pretrained(module)
+        renamed = {key.replace("q_proj", module): value for key, value in factors.items()}
+        save_file(renamed, f"{module}/adapter_model.safetensors")
+    np.testing.assert_array_equal(update("q_proj", "o_proj"), update("sft"))
 
 
 def test_weights_that_were_given_get_a_warning():
