@@ -14,7 +14,7 @@ from qconvert.checkpoint import Checkpoint
 from qconvert.checks.examine import Findings
 from qconvert.dtypes import Floats
 from qconvert.errors import Problem, fold_names, refusal
-from qconvert.families.task import read_task
+from qconvert.models.task import read_task
 from qconvert.packings.load_in_4bit import FourBit
 
 _PROMPTS = (

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -84,11 +85,12 @@ def over_tiles(
         tasks += [(pair, *tile) for tile in (tiles[len(tiles) // 2 :][:1] if middle_only else tiles)]
     sizes = [2 * (stop - start) * pair.first.width for pair, start, stop in tasks]
     total, done = sum(sizes), 0
-    results = in_order(lambda task: function(*task), tasks, threads)
-    for (pair, _, _), size, result in zip(tasks, sizes, results, strict=True):
-        if progress:
-            progress(done := done + size, total)
-        yield pair, result
+    # If `progress` raises, the threads must end before the command closes its inputs.
+    with closing(in_order(lambda task: function(*task), tasks, threads)) as results:
+        for (pair, _, _), size, result in zip(tasks, sizes, results, strict=True):
+            if progress:
+                progress(done := done + size, total)
+            yield pair, result
 
 
 def _by_bare_name(names: list[str]) -> dict[str, str]:

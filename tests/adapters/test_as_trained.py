@@ -180,9 +180,10 @@ def test_transformers_4_packed_experts_and_routers(version, packing):
 
 
 def test_a_merged_folder_is_quantized_only_if_training_loaded_it():
-    qconvert.merge(adapter({"config.json": config(**NF4)}), output="first", dtype="f32")
+    write_base(Path("base"), model_type="two-matrices")
+    qconvert.merge(adapter({"args.json": SWIFT}), output="first", dtype="f32")
     first = open_model("first", Inputs()).tensors[UP].array()
-    adapter({"config.json": config(**NF4)}, "second", "second", 0.2)
+    adapter({"args.json": SWIFT}, "second", "second", 0.2)
     on_original = open_model("second", Inputs(base="first")).tensors[UP]
     np.testing.assert_allclose(on_original.array(), first + 0.2, atol=1e-5)
     write_adapter(Path("second"), "first", 0.2)
