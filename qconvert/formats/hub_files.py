@@ -14,7 +14,7 @@ from qconvert.formats.location import run_folder
 from qconvert.tokenizer import files
 
 _MODEL = (
-    "config.json", "adapter_config.json", "generation_config.json",
+    "config.json", "adapter_config.json", "generation_config.json", "args.json",
     "model.safetensors.index.json", "pytorch_model.bin.index.json",
     "processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json",
     "value_head.safetensors", "value_head.bin", "qconvert.update",
@@ -22,7 +22,7 @@ _MODEL = (
     sentence_modules.MODULES, sentence_modules.SETTINGS, sentence_modules.BACKBONE_SETTINGS,
     *files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS, *files.SETTINGS_FILES, *files.TEMPLATE_FILES,
 )  # fmt: skip
-_TRAINING_RECORDS = ("args.json", "*.yaml", "*.yml")
+_TRAINING_RECORDS = ("*.yaml", "*.yml")
 _EPOCH = re.compile(r"epoch_[0-9]+")  # torchtune saves its recipe in the folder above these
 
 
