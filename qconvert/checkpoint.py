@@ -33,10 +33,14 @@ class Checkpoint:
     adapter_value_head: Path | None = None
 
     @property
+    def runs(self) -> list[list[Path]]:
+        """For each adapter, the folders of its run, with its own last."""
+        return [[*self.run_folders.get(folder, ()), folder] for folder in self.adapter_folders]
+
+    @property
     def side_folders(self) -> list[Path]:
         """Wherever tokenizers, processors and the like may be. Later folders win."""
-        runs = ((*self.run_folders.get(folder, ()), folder) for folder in self.adapter_folders)
-        return [self.folder, *(folder for run in runs for folder in run)]
+        return [self.folder, *(folder for run in self.runs for folder in run)]
 
     def label_of(self, folder: Path) -> str:
         """One of `side_folders`, as the user knows it."""

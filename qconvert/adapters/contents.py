@@ -5,6 +5,7 @@ is used, or is known to be harmless, or stops the run by name. `trainers/files.p
 """
 
 import filecmp
+import os
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -21,6 +22,7 @@ from qconvert.adapters.trainers import files as known
 from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
 from qconvert.formats import value_head
 from qconvert.formats.folder import read_tensors
+from qconvert.formats.json_file import read_json
 from qconvert.formats.location import Location, is_checkpoint, run_folder
 from qconvert.formats.stored import Stored
 from qconvert.models.names import EMBEDDING_MODULES
@@ -80,10 +82,11 @@ def adapters_within(place: Location, metadata: Mapping[str, str]) -> Iterator[Pr
     if MERGE_RECORD in metadata:
         return
     for name in sorted(place.subfolders()):
-        if is_checkpoint(name) or name in known.RELEASED_ADAPTERS:
-            continue
         inner = place.relative(name)
-        if "adapter_config.json" in inner.files():
+        if name in known.RELEASED_ADAPTERS or "adapter_config.json" not in inner.files():
+            continue
+        # A model above checkpoints is their merge, unless training saved into the base's own folder.
+        if not is_checkpoint(name) or _names_as_base(inner, place):
             message = f"`{place.label}` has an adapter in `{name}/`, which its weights may not include"
             hint = (
                 f"merge it with `--base {place.label} --adapter {inner.label}`; "
@@ -95,6 +98,11 @@ def adapters_within(place: Location, metadata: Mapping[str, str]) -> Iterator[Pr
 def refuse_adapters_within(place: Location, metadata: Mapping[str, str]) -> None:
     if problems := [replace(problem, severity="error") for problem in adapters_within(place, metadata)]:
         raise Refusal(*problems[:12])
+
+
+def _names_as_base(adapter: Location, model: Location) -> bool:
+    named = read_json(adapter.fetch("adapter_config.json")).get("base_model_name_or_path")
+    return isinstance(named, str) and os.path.isdir(named) and model.folder.samefile(named)
 
 
 def _places_around(own: Location) -> list[Location]:

@@ -15,7 +15,7 @@ from qconvert.adapters.factors import total
 from qconvert.adapters.record import with_record
 from qconvert.adapters.replace import replace_rows, replace_tensors
 from qconvert.adapters.tokens import match_tokens_to_rows
-from qconvert.adapters.trained_config import apply_trained_config
+from qconvert.adapters.trained_config import apply_trained_config, match_config_to_rows
 from qconvert.adapters.trainers import records
 from qconvert.adapters.vocabulary import Vocabulary
 from qconvert.checkpoint import Checkpoint
@@ -49,6 +49,8 @@ def merge_adapters(
             draft.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
     draft.refuse_faults()
     rows = draft.tensors[vocabulary.embedding].rows if vocabulary.embedding else 0
+    if rows:
+        match_config_to_rows(draft, checkpoint.config, surveys, rows)
     heads += vocabulary.settle()
 
     for name, terms in draft.terms.items():

@@ -8,7 +8,7 @@ from qconvert.adapters.vocabulary import KEEP_NEW_ROWS
 from qconvert.checkpoint import Checkpoint
 from qconvert.errors import fold_names, refusal
 from qconvert.tokenizer import Tokenizer, added_tokens, read_tokenizer
-from qconvert.tokenizer.reading import trained_tokenizer
+from qconvert.tokenizer.reading import trained_added_tokens, trained_tokenizer
 from qconvert.warning import warn
 
 _PADDINGS = (32, 64, 128, 256)  # the usual values of `pad_to_multiple_of`
@@ -17,16 +17,15 @@ _PADDINGS = (32, 64, 128, 256)  # the usual values of `pad_to_multiple_of`
 def match_tokens_to_rows(merged: Checkpoint, adapters: Sequence[Adapter], base_rows: int, rows: int) -> Checkpoint:
     """Refuses new tokens with no rows, and new rows with no tokens. A pad token with no row is left out."""
     trained_rows = [index for adapter in adapters for tokens in adapter.edits.tokens for index in tokens.indices]
-    has_tokenizer = any(any(folder.glob("*token*")) for folder in merged.side_folders[1:])
-    if not (has_tokenizer or merged.new_tokens or trained_rows or rows != base_rows):
-        return merged
-    tokenizer = trained_tokenizer(merged)
     if trained_rows or rows != base_rows:
-        _require_tokens(merged, tokenizer, trained_rows, base_rows, rows)
-    beyond = {index for index in tokenizer.added if index >= rows}
+        _require_tokens(merged, trained_tokenizer(merged), trained_rows, base_rows, rows)
+    if not (merged.new_tokens or any(any(folder.glob("*token*")) for folder in merged.side_folders[1:])):
+        return merged
+    beyond = {index for index in trained_added_tokens(merged) if index >= rows}
     # Text-only Gemma 3 itself lists an image token that has no row.
     if not beyond or not (new := sorted(beyond - added_tokens(merged.folder).keys())):
         return merged
+    tokenizer = trained_tokenizer(merged)
     if len(new) == 1 and _only_pads(tokenizer, new[0]):
         note = (
             f"the pad token `{tokenizer.added[new[0]].text}` has no row and is left out; the base's, or its EOS, pads"

@@ -11,6 +11,7 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.contents import Contents
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.trainers.records import apply_records
+from qconvert.adapters.vocabulary import unsaved_tokens
 from qconvert.errors import fold_names, refusal
 from qconvert.formats.json_file import read_json
 from qconvert.formats.rope_config import FULL, KEYS, read_rope, write_rope
@@ -43,7 +44,8 @@ def apply_trained_config(draft: Draft, base: Path, surveyed: Sequence[tuple[Adap
         trained = copy.deepcopy(original)
         _apply(trained, base, adapter, contents)
         own = dict(_differences(original, trained))
-        if disputed := [key for key, value in own.items() if changes.setdefault(key, value) != value]:
+        differing = [key for key, value in own.items() if changes.setdefault(key, value) != value]
+        if disputed := [key for key in differing if not key.endswith("_token_id")]:
             message = f"the adapters were trained with different values of {fold_names(disputed)}"
             raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same settings")
         if own:
@@ -51,6 +53,20 @@ def apply_trained_config(draft: Draft, base: Path, surveyed: Sequence[tuple[Adap
             draft.notes.append(f"the config is as `{adapter.label}` was trained: {listed}")
         _copy_edits(original, trained, draft.config)
     return list(changes)
+
+
+def match_config_to_rows(draft: Draft, base: Mapping[str, Any], surveys: Sequence[Contents], rows: int) -> None:
+    """A saved config may count rows that were never saved. One more is the usual pad token, which is never read."""
+    for contents in surveys:
+        path = contents.find("config.json")
+        if path is None or contents.find("tokenizer_config.json"):  # a tokenizer tells new tokens from padding
+            continue
+        counted = _text_level(read_json(path)).get("vocab_size")
+        if isinstance(counted, int) and counted > max(rows + 1, draft.count("vocab_size")):
+            raise unsaved_tokens(f"the embedding, which `{path}` counts,", counted, rows)
+    for level, original in ((draft.config, base), (draft.text_config, _text_level(dict(base)))):
+        if any(index >= rows for index in token_ids(level.get("pad_token_id"))):  # torch would refuse to build it
+            level["pad_token_id"] = original.get("pad_token_id")
 
 
 def lacking_settings(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:

@@ -57,11 +57,12 @@ def load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
 
 
 def trained_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    runs = [[*checkpoint.run_folders.get(folder, ()), folder] for folder in checkpoint.adapter_folders]
-    chosen = _with_new_tokens(_choose_set(checkpoint.folder, runs), checkpoint.new_tokens)
-    if checkpoint.unused_pad is not None:
-        chosen = _without_pad(chosen, checkpoint.unused_pad, checkpoint.folder)
-    return _assemble(chosen, checkpoint.folder, runs, checkpoint.config)
+    return _assemble(_trained_set(checkpoint), checkpoint.folder, checkpoint.runs, checkpoint.config)
+
+
+def trained_added_tokens(checkpoint: Checkpoint) -> dict[int, AddedToken]:
+    """Without the work of rendering the template."""
+    return _trained_set(checkpoint).added
 
 
 def tokenizer_sources(checkpoint: Checkpoint, tokenizer: Tokenizer) -> tuple[str | None, str | None]:
@@ -140,6 +141,13 @@ def added_tokens(folder: Path, adapter_folders: Sequence[Path] = ()) -> dict[int
     return _choose_set(folder, [[adapter] for adapter in adapter_folders]).added
 
 
+def _trained_set(checkpoint: Checkpoint) -> _TokenizerSet:
+    chosen = _with_new_tokens(_choose_set(checkpoint.folder, checkpoint.runs), checkpoint.new_tokens)
+    if checkpoint.unused_pad is None:
+        return chosen
+    return _without_pad(chosen, checkpoint.unused_pad, checkpoint.folder)
+
+
 def _choose_set(base: Path, runs: _Runs) -> _TokenizerSet:
     """The adapters' tokenizer if they have one. Of several, the last that holds the added tokens of all."""
     kinds = (*files.VOCABULARY_FILES, *files.SETTINGS_FILES)
@@ -163,6 +171,8 @@ def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
     listed: dict[int, AddedToken] = {}
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
         listed = dict(added_token(paths[files.CONFIG], index, record) for index, record in decoder.items())
+        if paths[files.CONFIG].parent != folder:
+            _refuse_hidden_tokens(paths, settings, listed)
     elif decoder is not None:
         raise malformed(paths[files.CONFIG], "its `added_tokens_decoder` does not map ids to tokens")
     else:  # the older layout
@@ -181,6 +191,21 @@ def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
     else:
         added = own | listed
     return _TokenizerSet(folder, paths, settings, encoder, added, conflicts)
+
+
+def _refuse_hidden_tokens(
+    paths: Mapping[str, Path], settings: Mapping[str, Any], listed: Mapping[int, AddedToken]
+) -> None:
+    """Beside another folder's config that lists the added tokens, transformers reads neither of the older files."""
+    hidden = []
+    if (path := paths.get("added_tokens.json")) and read_json(path).keys() - {token.text for token in listed.values()}:
+        hidden.append(path)
+    if path := paths.get("special_tokens_map.json"):
+        named = _special_tokens(settings, {})
+        hidden += [path] if named | _special_tokens(read_json(path), {}) != named else []
+    if hidden:
+        message = f"`{hidden[0]}` changes the tokens, but the `{files.CONFIG}` that was saved with it is missing"
+        raise refusal("tokenizer-missing", message, "copy all the tokenizer's files, or save it again")
 
 
 def _with_new_tokens(chosen: _TokenizerSet, texts: Sequence[str]) -> _TokenizerSet:

@@ -23,6 +23,7 @@ from tests.adapters.lab import (
     save_base,
 )  # fmt: skip
 from tests.support import tiny_tokenizers
+from tests.support.hub import serving_hub
 from tests.support.references import llama_logits, relative_error, run_llama
 
 TARGETS = {"target_modules": ["q_proj", "v_proj"]}
@@ -93,7 +94,7 @@ def test_an_ordinary_run_needs_no_flag(lab, trained, recwarn):
     [
         "adapter_model (1).safetensors", "adapter_model(2).safetensors", "adapter_model.safetensors.1",
         "adapter_config (2).json", "adapter_config - Copy.json", "tokenizer (1).json", "tokenizer_config copy.json",
-        "chat_template.jinja.txt", "my_template.jinja", "model_config.json", "projector.pt", "model.safetensors",
+        "chat_template.jinja.txt", "my_template.jinja", "model_config.json", "resampler.pt", "model.safetensors",
         "joint_head.safetensors", "mm_projector/model.safetensors", "2_Dense/model.safetensors", "../head.bin",
         "../non_lora_trainables.bin", "../value_head.safetensors",
     ],
@@ -275,6 +276,38 @@ def test_stop_ids_in_other_spellings(lab, trained, spell):
 def test_a_stop_id_that_is_none(lab, trained, stop):
     edit_config(lab.base, "generation_config.json", eos_token_id=stop)
     assert "error[bad-token-id]" in refused(lab)
+
+
+def test_a_saved_config_that_counts_unsaved_rows(lab, trained):
+    rows = read_config(lab.base)["vocab_size"]
+    shutil.copy(lab.base / "config.json", lab.adapter)
+    edit_config(lab.adapter, "config.json", vocab_size=rows + 1, pad_token_id=rows)
+    lab.check(trained)
+    edit_config(lab.adapter, "config.json", vocab_size=rows + 3)
+    assert "error[new-tokens-unsaved]" in refused(lab)
+
+
+def test_part_of_a_tokenizer(lab, trained):
+    (lab.adapter / "special_tokens_map.json").write_text('{"eos_token": "<|im_start|>"}')
+    assert "special_tokens_map.json` changes the tokens" in refused(lab)
+
+
+def test_a_run_on_the_hub(lab, trained, monkeypatch):
+    model = train_with(lab, rope_parameters=dict(LINEAR))
+    step = as_checkpoint(lab)
+    norms = {name: weight.data.mul_(1.3) for name, weight in model.named_parameters() if "norm" in name}
+    save_file(norms, step / "non_lora_trainables.safetensors")
+    (step / "optimizer.pt").write_text("large")
+    for part in (model.config, model.peft_config["default"], tokenizer_of(lab.base)):
+        part.save_pretrained(step.parent)
+    with serving_hub(lab.folder, monkeypatch) as hub:
+        shutil.copytree(step.parent, hub.root / "org/run/main")
+        lab.check(model, adapters=["org/run"])
+        assert merge("org/run", base=lab.base, output=lab.folder / "other", dry_run=True).tokenizer_from == "org/run"
+        assert not [name for name in hub.sent if "optimizer" in str(name)]
+        (step / "head.bin").write_text("weight")
+        shutil.copytree(step, hub.root / "org/headed/main")
+        assert "`head.bin` in `org/headed`" in refused(lab, "org/headed")
 
 
 def test_an_adapter_in_a_subfolder_of_the_model(lab, trained):

@@ -23,7 +23,8 @@ TRAINED_WEIGHTS = _any_of(
 HARMLESS_WEIGHTS = _any_of(
     # transformers' Trainer, accelerate's `save_state` and torchtune: state for resuming
     r"(training_args|user_content|recipe_state|extra_state)\b.*",
-    r".*(optim|scheduler|scaler|sampler|rng_state|random_states|dataloader|dl_state_dict|train(er|ing)_state).*",
+    r"(.*[^a-z])?(optim|optimizer|scheduler|scaler|sampler|dataloader)[^a-z].*",
+    r"(rng|random|dl|train|trainer|training)_states?[^a-z].*",
     # The same step as FSDP, DeepSpeed and verl save it
     r"pytorch_model_fsdp(_\w+)?\.bin",
     r".*mp_rank_[0-9]+_model_states\.pt",
