@@ -36,7 +36,7 @@ _EMPTY_BYTES = 1000  # torch saves an empty dict in 443 bytes
 _SAMPLES = re.compile(rb"input_ids|logits")
 _PARAMETERS = re.compile(rb"weight|bias|lora_")
 _FIRST_LAYER = re.compile(rb"\b(layers|layer|h|block)\.0\.")
-_EMBEDDING = re.compile("|".join((*EMBEDDING_MODULES, "shared")).encode())
+_TOKEN_EMBEDDING = re.compile(rf"\b({'|'.join(EMBEDDING_MODULES)}|shared)\.weight".encode())
 
 
 @dataclass(frozen=True)
@@ -118,8 +118,8 @@ def _places_around(own: Location) -> list[Location]:
     places = [inner for place in (*above, own) for inner in (*map(place.relative, known.TOKENIZER_FOLDERS), place)]
     distinct = {place.folder.resolve(): place for place in places[:-1] if place.files()}
     for place in distinct.values():
-        for name in place.files() & _READ_BY_NAME:
-            place.fetch(name)
+        if place.repo:
+            place.repo.fetch_side_files(place.folder, of_training=True)
     return list(distinct.values())
 
 
@@ -151,7 +151,8 @@ def _holds_samples(start: bytes) -> bool:
 
 def _check_model_weights(place: Location, name: str) -> Iterator[Problem]:
     start = place.first_bytes(name, _FIRST_BYTES)
-    is_whole = _FIRST_LAYER.search(start) and _EMBEDDING.search(start)
+    has_config = "config.json" in place.files() and b"model.layers.0." in start
+    is_whole = has_config or (_FIRST_LAYER.search(start) and _TOKEN_EMBEDDING.search(start))
     if b"v_head." in start:
         message = f"`{name}` in `{place.label}` holds a value head, which no output has a place for"
         yield Problem("value-head", message, value_head.CRITIC_HINT)

@@ -86,7 +86,7 @@ def locate(source: Source, revision: str | None = None) -> Location:
     if not label:
         raise refusal("not-found", "a model's name is empty", "give a folder or a hub id")
     if os.path.isdir(path):
-        return _model_within(path, label)
+        return _model_within(Location(label, path))
     if os.path.exists(path):
         return _model_beside(path)
     match = _HUB_ID.fullmatch(label) if isinstance(source, str) else None
@@ -99,9 +99,8 @@ def locate(source: Source, revision: str | None = None) -> Location:
         return locate(f"{label}@{revision}")
     repo = Repo(match[1], match[3], match[2].lstrip("/"))
     place = Location(label, repo.folder, repo, tuple(repo.notes))
-    if last := _last_step_of_stopped_run(place):
-        return replace(locate(last.label), notes=last.notes)
-    return place
+    inner = _model_within(place)
+    return place if inner is place else replace(locate(inner.label), notes=inner.notes, is_within=inner.is_within)
 
 
 def run_folder(adapter_folder: Path) -> Path | None:
@@ -129,21 +128,21 @@ def _model_beside(file: Path) -> Location:
     return Location(str(file.parent), file.parent)
 
 
-def _model_within(folder: Path, label: str) -> Location:
+def _model_within(place: Location) -> Location:
     """The folder itself, or else a Trainer's last checkpoint in it, or the one adapter that PEFT saved by name."""
-    place = Location(label, folder)
-    if _has_config(folder):
+    if _has_config(place):
         return _last_step_of_stopped_run(place) or place
-    inner = sorted(filter(_has_config, folder.glob("*")))
+    inner = list(filter(_has_config, map(place.relative, sorted(place.subfolders()))))
+    paths = [other.folder for other in inner]
     # ms-swift links `best` and `last` to checkpoints.
-    if all(_TRAINER_STEP.fullmatch(path.name) or _TRAINER_STEP.fullmatch(path.resolve().name) for path in inner):
+    if all(_TRAINER_STEP.fullmatch(path.name) or _TRAINER_STEP.fullmatch(path.resolve().name) for path in paths):
         if last := _last_step(place):
             return last
-    elif len(inner) == 1 and os.path.isfile(inner[0] / "adapter_config.json"):
-        return Location(str(inner[0]), inner[0], is_within=True)
+    elif len(inner) == 1 and "adapter_config.json" in inner[0].files():
+        return replace(inner[0], is_within=True)
     if inner:
-        message = f"`{label}` is not a model's folder, but holds {fold_names(path.name for path in inner)}"
-        raise refusal("config-missing", message, f"name the one that you mean, such as `{inner[-1]}`")
+        message = f"`{place.label}` is not a model's folder, but holds {fold_names(path.name for path in paths)}"
+        raise refusal("config-missing", message, f"name the one that you mean, such as `{inner[-1].label}`")
     return place
 
 
@@ -162,5 +161,5 @@ def _last_step(run: Location) -> Location | None:
     return None
 
 
-def _has_config(folder: Path) -> bool:
-    return any(os.path.lexists(folder / name) for name in _CONFIGS)
+def _has_config(place: Location) -> bool:
+    return not place.files().isdisjoint(_CONFIGS)

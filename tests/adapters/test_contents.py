@@ -63,6 +63,10 @@ def refused(lab, adapter=None, command=merge):
     return str(caught.value)
 
 
+def findings(path, adapter):
+    return [found.check for found in verify(path, adapters=[adapter]).findings if found.severity == "error"]
+
+
 def as_checkpoint(lab):
     step = lab.folder / "run" / "checkpoint-40"
     shutil.copytree(lab.adapter, step)
@@ -134,6 +138,41 @@ def test_a_value_head(lab, trained):
     save_file({"v_head.summary.weight": head}, lab.adapter / "value_head.safetensors")
     lab.check(trained)
     assert load_file(lab.output / "value_head.safetensors")["v_head.summary.weight"].equal(head)
+    assert "error[value-head]" in refused(lab, command=gguf)
+    with pytest.raises(Refusal, match="value-head"):
+        gguf(lab.output, output=lab.folder / "out.gguf")
+
+
+def test_sentence_transformers_modules(lab, trained):
+    modules = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
+    for folder, value in ((lab.base, 1.0), (lab.adapter, 2.0)):
+        (folder / "2_Dense").mkdir()
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": folder.name}}))
+        save_file({"linear.weight": torch.full((4, 32), value)}, folder / "2_Dense" / "model.safetensors")
+    lab.check(trained)
+    assert load_file(lab.output / "2_Dense" / "model.safetensors")["linear.weight"].unique().tolist() == [2.0]
+    assert read_config(lab.output, "config_sentence_transformers.json")["prompts"] == {"query": "adapter"}
+    assert "trained-file-lost" not in findings(lab.output, lab.adapter)
+    shutil.copytree(lab.base / "2_Dense", lab.output / "2_Dense", dirs_exist_ok=True)
+    assert "trained-file-lost" in findings(lab.output, lab.adapter)
+
+
+def test_verify_misses_the_trained_config(lab, trained):
+    config = train_with(lab, rope_parameters=dict(LINEAR), max_position_embeddings=256).config
+
+    def written(name):
+        outputs = lab.folder / name, lab.folder / f"{name}.gguf"
+        merge(lab.adapter, output=outputs[0])
+        gguf(lab.adapter, output=outputs[1], outtype="f32")
+        return outputs
+
+    unscaled = written("unscaled")
+    config.save_pretrained(lab.adapter)
+    assert [findings(path, lab.adapter) for path in unscaled] == [["trained-config-lost"]] * 2
+    assert [findings(path, lab.adapter) for path in written("scaled")] == [[], []]
+    with pytest.raises(Refusal, match="rope_parameters"):
+        gguf(lab.adapter, output=lab.folder / "lora.gguf", adapter_only=True)
 
 
 def test_a_value_head_as_trl_saved_it(lab, trained):
@@ -313,4 +352,6 @@ def test_a_run_on_the_hub(lab, trained, monkeypatch):
 def test_an_adapter_in_a_subfolder_of_the_model(lab, trained):
     inner = shutil.move(lab.adapter, lab.base / "lora_adapter")
     assert [found.check for found in verify(lab.base).findings if found.severity == "error"] == ["adapter-in-subfolder"]
+    with pytest.raises(Refusal, match="lora_adapter"):
+        gguf(lab.base, output=lab.folder / "out.gguf")
     lab.check(trained, adapters=[inner])

@@ -9,6 +9,7 @@ from qconvert.adapters.contents import Contents
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.json_file import parse_object, read_json
 from qconvert.formats.rope_config import FULL, KEYS, read_rope, write_rope
+from qconvert.formats.yaml_file import parse_yaml
 from qconvert.tokenizer import files
 from qconvert.warning import warn
 
@@ -76,21 +77,12 @@ def _llama_factory_settings(contents: Contents) -> tuple[Path, dict[str, Any]] |
         for path in files.find(place.folder, ["training_args.yaml", "*.yaml", "*.yml"]).values():
             text = files.read_text(path)
             if "cutoff_len" in text or "finetuning_type" in text:
+                stated = parse_yaml(text, refusal("bad-config", f"`{path}` is not valid YAML", "correct the file"))
                 # The web form's own keys are such as `top.rope_scaling`.
-                settings = {str(key).rpartition(".")[2]: value for key, value in _parse_yaml(text, path).items()}
+                settings = {str(key).rpartition(".")[2]: value for key, value in stated.items()}
                 if settings.keys() & {"cutoff_len", "stage"}:
                     return path, settings
     return None
-
-
-def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
-    import yaml
-
-    try:
-        settings = yaml.safe_load(text)
-    except (yaml.YAMLError, RecursionError) as error:
-        raise refusal("bad-config", f"`{path}` is not valid YAML", "correct the file") from error
-    return settings if isinstance(settings, dict) else {}
 
 
 def _apply_llama_factory(config: dict[str, Any], path: Path, settings: dict[str, Any]) -> None:
