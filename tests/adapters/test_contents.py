@@ -259,6 +259,30 @@ def test_a_stopped_run_with_its_tokenizer_above_the_checkpoint(lab, trained):
     assert (report.tokenizer_from, report.template_from) == (str(step.parent), str(step))
 
 
+@pytest.mark.parametrize(
+    ("adapter", "tokenizer", "given"),
+    [
+        ("run/by-name", "run", "run"),
+        ("run/checkpoint-4/by-name", "run/checkpoint-4", "run/checkpoint-4/by-name"),
+        ("actor/lora_adapter", "actor/huggingface", "actor/lora_adapter"),
+    ],
+)
+def test_a_tokenizer_elsewhere_in_the_run(lab, trained, adapter, tokenizer, given):
+    shutil.copytree(lab.adapter, lab.folder / adapter)
+    tokenizer_of(lab.base).save_pretrained(lab.folder / tokenizer)
+    report = merge(lab.folder / given, base=lab.base, output=lab.output, dry_run=True)
+    assert report.tokenizer_from == str(lab.folder / tokenizer)
+
+
+def test_a_classifiers_labels_and_pad_token(lab, trained):
+    labels = {0: "calm", 1: "wind", 2: "snow"}
+    model = load(lab.base, tf.LlamaForSequenceClassification, id2label=labels, pad_token_id=11)
+    model = adapt(model, lab.adapter, task_type="SEQ_CLS", **TARGETS)
+    model.config.save_pretrained(lab.adapter)
+    lab.check(model)  # the input ends with that pad token, which the classifier skips
+    assert load(lab.output).config.id2label == labels
+
+
 def grow(lab, texts, **options):
     tokenizer = tokenizer_of(lab.base)
     tokenizer.add_special_tokens({"extra_special_tokens": texts})
