@@ -70,6 +70,17 @@ def test_a_checkpoint_has_its_runs_tokenizer_and_settings(hub, monkeypatch, name
     assert merged(f"me/run/{named}".rstrip("/"), hub.root.parent / "offline") == output
 
 
+@pytest.mark.parametrize(
+    ("adapter", "tokenizer", "named"),
+    [("", "tokenizer", ""), ("lora_adapter", "huggingface", "lora_adapter"), ("sql", "", "")],
+    ids=["in a subfolder", "verl", "above a named adapter"],
+)
+def test_a_tokenizer_in_another_folder(hub, adapter, tokenizer, named):
+    adapter_at(hub.run / adapter)
+    tokenizer_at(hub.run / tokenizer)
+    assert merged_alike(hub, named)["additional_chat_templates/tool_use.jinja"] == TEMPLATE.encode()
+
+
 def test_weights_and_modules_beside_the_adapter(hub, tmp_path):
     adapter_at(hub.run)
     width = json.loads((BASE / "config.json").read_text())["hidden_size"]
