@@ -14,6 +14,7 @@ from qconvert.dtypes import float_type
 from qconvert.errors import Refusal, refusal
 from qconvert.formats.hub_files import training_folders
 from qconvert.formats.json_file import open_input, read_json
+from qconvert.formats.yaml_file import parse_yaml
 from qconvert.packings.load_in_4bit import Experts, FourBit
 from qconvert.packings.settings import model_dtype, quantization_settings
 
@@ -294,19 +295,9 @@ def _read_text(path: Path) -> str:
 
 
 def _parse_yaml(text: str, path: Path) -> dict[str, Any]:
-    import yaml
-
-    class Loader(yaml.SafeLoader):
-        """Reads an object with a tag, such as `!!python/object`, as None."""
-
-    Loader.add_multi_constructor("", lambda *_: None)
-    try:
-        value = yaml.load(text, Loader)
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
-        message = f"`{path}` may say how training loaded the base, and is not valid YAML"
-        hint = "correct it, or choose the base with `--simulate-nf4` or `--no-simulate-nf4`"
-        raise refusal("base-as-trained", message, hint) from error
-    return value if isinstance(value, dict) else {}
+    message = f"`{path}` may say how training loaded the base, and is not valid YAML"
+    hint = "correct it, or choose the base with `--simulate-nf4` or `--no-simulate-nf4`"
+    return parse_yaml(text, refusal("base-as-trained", message, hint))
 
 
 # Within a folder, the first record counts.
