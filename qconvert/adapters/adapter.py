@@ -76,7 +76,7 @@ def open_adapter(folder: Path, label: str) -> Adapter:
         settings = replace(settings, dora=True)
     edits = mlx.read_edits(tensors, config) if from_mlx else peft.read_edits(tensors, settings)
     _refuse_untrained(edits, label)
-    health.refuse_diverged(tensors, edits, settings)
+    health.refuse_not_finite(tensors, edits)
     files = tuple({tensor.file for tensor in stored.values()})
     return Adapter(label, folder, config, base, revision, tensors, files, settings, edits)
 

@@ -12,6 +12,7 @@ from qconvert.adapters.factors import Factors
 from qconvert.adapters.trainers import tinker, torchtune
 from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_refusal, unsaved_tokens
 from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.models import anatomy
 from qconvert.packings import mlx
 from qconvert.tensor import Tensor
 from qconvert.warning import warn
@@ -54,7 +55,11 @@ class Binder:
         self._check_shards()
         self._check_depth()
         if self._zero:
-            warn(f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero")
+            message = f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero"
+            if all(map(anatomy.is_in_tower, self._zero)):  # as after any training on text alone
+                draft.notes.append(message)
+            else:
+                warn(message)
         if self._dead:
             draft.notes.append(f"the model never uses {fold_names(self._dead)}, so those updates are left out")
 
@@ -68,8 +73,7 @@ class Binder:
             draft.fault(name, "adapter-ambiguous", "the adapter has two updates for {}", "save the adapter again")
         self._bound.add(name)
         if torchtune.is_export(self._adapter.config):
-            file_names = self._adapter.place.names() if self._adapter.place else ()
-            lora = torchtune.as_trained(lora, draft.tensors[name], draft.text_config, file_names)
+            lora = torchtune.as_trained(lora, draft.tensors[name], draft.text_config, self._adapter.place)
         factors, by_column, has = lora.factors, lora.by_column, draft.tensors[name].shape
         if not lora.embedding and not lora.kernel and self._is_input_first(name, factors):
             factors, by_column = factors.transposed(), True

@@ -26,13 +26,17 @@ EARLIER_CHECKPOINT = (
 )
 
 
-def refuse_diverged(tensors: Mapping[str, Tensor], edits: Edits, settings: Settings) -> None:
-    """As far as the adapter alone shows it. Whole saved tensors are large, and are checked as they are written."""
+def refuse_not_finite(tensors: Mapping[str, Tensor], edits: Edits) -> None:
+    """Whole saved tensors are large, and are checked as they are written."""
     saved = {saved.tensor for saved in edits.saved}
     if broken := [key for key, tensor in tensors.items() if tensor not in saved and not _is_finite(tensor)]:
         message = f"training diverged: {fold_names(broken)} hold NaN or infinity"
         hint = "use a checkpoint from before the loss became NaN, or train again in bfloat16 or at a lower rate"
-        raise refusal("adapter-diverged", message, hint)
+        raise refusal("not-finite", message, hint)
+
+
+def refuse_implausible(edits: Edits, settings: Settings) -> None:
+    """For an adapter without its base, which `dwarfs` would measure against."""
     sizes = {lora.module: lora.factors.rms for lora in edits.loras if lora.factors.rms > _limit(lora.embedding)}
     for lora in edits.parameter_loras:
         if (size := _estimated_size(lora, settings)) > LARGEST_UPDATE:

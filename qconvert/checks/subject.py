@@ -10,6 +10,7 @@ from pathlib import Path
 from qconvert import packings
 from qconvert.adapters import Adapter, is_adapter, open_adapter_at
 from qconvert.adapters.contents import adapters_within, survey
+from qconvert.adapters.health import refuse_implausible
 from qconvert.checkpoint import Checkpoint
 from qconvert.checks import gguf_file, modelfile
 from qconvert.checks.reports import Kind
@@ -179,6 +180,7 @@ def _open_adapter(place: Location) -> Subject:
     stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}
     subject = Subject(place.label, "adapter", stored=stored, adapter=adapter)
     try:
+        refuse_implausible(adapter.edits, adapter.settings)
         survey(adapter)
     except Refusal as refused:
         subject.problems += refused.problems

@@ -4,6 +4,7 @@ import shutil
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
 from qconvert.commands.gguf import gguf
 from qconvert.commands.ollama import ollama
@@ -29,6 +30,7 @@ def test_logits_in_llama_cpp(kind, tmp_path):
     model = load(base)
     if kind == "qwen2":
         model.resize_token_embeddings(model.config.vocab_size + 32, mean_resizing=False)
+        AutoTokenizer.from_pretrained(base).save_pretrained(adapter)  # which shows the new rows to be padding
     trained = adapt(model, adapter, **CASES[kind])
     gguf(base=base, adapters=[adapter], outtype="f32", output=tmp_path / "model.gguf", threads=1)
     ids, got = llama_logits(tmp_path / "model.gguf", tiny.PROMPT)

@@ -171,11 +171,16 @@ def test_torchtune_leaves_magnitudes_in_its_own_order(lab, repaired):
 def test_torchtune_reorders_what_it_trained_in_transformers_order(lab):
     trained = lab.train(tf.Qwen2ForCausalLM(tf.Qwen2Config(**TEXT)), target_modules=ATTENTION, use_dora=True)
     as_torchtune(lab, lambda key, heads: torch.cat([heads[:, ::2], heads[:, 1::2]], 1) if "lora_B" in key else heads)
-    with pytest.warns(ConversionWarning, match="torchtune"):
-        lab.check(trained)
     (lab.adapter / "adapter_model.pt").touch()
     with warnings.catch_warnings():
         warnings.filterwarnings("error", ".*torchtune", ConversionWarning)
+        lab.check(trained)
+
+
+def test_a_config_written_by_hand_is_read_as_peft_reads_it(lab):
+    trained = lab.train(tf.Qwen2ForCausalLM(tf.Qwen2Config(**TEXT)), target_modules=ATTENTION)
+    as_torchtune(lab, lambda key, heads: heads)
+    with pytest.warns(ConversionWarning, match="torchtune"):
         lab.check(trained)
 
 

@@ -57,7 +57,7 @@ def test_dequantize_gives_the_base_in_its_compute_type(tmp_path, monkeypatch):
     report = qconvert.dequantize(model.nf4)
     loaded = load(tmp_path / "nf4-dequantized")
     assert loaded.dtype == torch.bfloat16
-    assert "merge from the adapter" in "".join(report.notes)
+    assert "merge from the adapter" in "".join(report.warnings)
     assert (
         relative_error(logits(load(tmp_path / "nf4-dequantized", dtype=torch.float32), model.ids), model.base_logits)
         < 1e-5

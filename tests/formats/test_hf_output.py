@@ -77,7 +77,7 @@ def test_a_16_bit_base_keeps_its_type_and_its_float32_tensors(tmp_path):
 
 @pytest.mark.parametrize(
     ("model_type", "compute", "expected"),
-    [("llama", "float16", "F16"), ("llama", "float32", "BF16"), ("gemma3_text", "float16", "BF16")],
+    [("llama", "float16", "F16"), ("llama", "float32", "BF16"), ("gemma", "float16", "BF16")],
 )
 def test_a_packed_base_takes_its_compute_type(model_type, compute, expected, tmp_path):
     base = tmp_path / "base"

@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 
 from qconvert import views
 from qconvert.adapters.edits import Lora
+from qconvert.formats.location import Location
 from qconvert.tensor import Tensor
 from qconvert.warning import warn
 
 _OWN_FORMAT = re.compile(r"adapter_(model|[0-9]+)\.pt")  # the same adapter under torchtune's names, for resuming
+_EPOCH = re.compile(r"epoch_[0-9]+")
 
 # All that the recipes write. They never write `use_dora`, but people add it so that PEFT can load the adapter.
 _KEYS = {"r", "lora_alpha", "target_modules", "peft_type"}
@@ -37,7 +39,7 @@ def is_export(config: dict[str, Any]) -> bool:
     return config.keys() - _OPTIONAL_KEYS == _KEYS
 
 
-def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], file_names: Iterable[str]) -> Lora:
+def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], place: Location | None) -> Lora:
     """An exported update to `weight`, with its rows in that weight's order."""
     heads = text_config.get(_HEAD_COUNTS.get(lora.module.rpartition(".")[2], ""))
     if not isinstance(heads, int) or heads < 1 or weight.rows % (2 * heads) or weight.shape != lora.factors.shape:
@@ -45,12 +47,13 @@ def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], file_nam
     # For each of transformers' rows, its place in torchtune.
     places = np.arange(weight.rows).reshape(heads, -1, 2).transpose(0, 2, 1).ravel()
     if text_config.get("model_type") in _NEVER_REORDERED:
-        if not has_own_format(file_names):
-            warn(
-                "`adapter_config.json` has just the keys that torchtune writes, so torchtune's wrong reordering of "
-                '`q_proj` and `k_proj` is undone; if another program wrote it, add `"task_type": "CAUSAL_LM"` there'
-            )
-        return replace(lora, factors=lora.factors.with_rows(np.argsort(places)))
+        if place and (_EPOCH.fullmatch(place.folder.name) or has_own_format(place.files())):
+            return replace(lora, factors=lora.factors.with_rows(np.argsort(places)))
+        warn(  # people who write a config by hand give it the same few keys
+            "if torchtune wrote this adapter, it reordered `q_proj` and `k_proj` wrongly for this model: "
+            "put its `adapter_model.pt` beside the adapter, and that is undone"
+        )
+        return lora
     sampled = places[: _SAMPLED_HEADS * weight.rows // heads]
     if lora.magnitude and _needs_reordering(lora.magnitude, weight, sampled):
         return replace(lora, magnitude=views.take_rows(lora.magnitude, places))
