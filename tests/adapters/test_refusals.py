@@ -108,9 +108,6 @@ WITHOUT_A_BASE = [
     ({"r": 8}, "adapter-rank", "one shard of 4"),
     ({"tensors": each("1.self_attn.v_proj.lora_B", ending_in(np.nan))}, "not-finite", "v_proj.lora_B.weight`"),
     ({"source": "llama-dora", "tensors": each("magnitude", ending_in(np.inf))}, "not-finite", "infinity"),
-    ({"tensors": each("1.self_attn.v_proj.lora_B", lambda value: value * 1e3)}, "adapter-diverged", "1.self_attn.v_"),
-    ({"tensors": each("lora", lambda value: value * 1e30)}, "adapter-diverged", "diverged"),
-    ({"source": "mixtral-square", "tensors": each("lora_B", lambda value: value * 1e3)}, "adapter-diverged", "experts"),
     ({"use_new_scaling": True}, "adapter-option", "`use_new_scaling`"),
     ({"lora_alpha": None}, "adapter-config", "`lora_alpha` in `adapter_config.json` is missing"),
     ({"lora_alpha": float("nan")}, "adapter-config", "found NaN"),
@@ -238,6 +235,22 @@ def test_a_tensor_parallel_shard_is_not_taken_for_the_wrong_base(tmp_path):
 def test_a_base_with_twice_the_values_is_not_taken_for_a_shard(tmp_path):
     adapter = variant(tmp_path / "adapter", tensors=each("v_proj.lora_B", lambda value: value[: len(value) // 2]))
     assert "[adapter-shape]" in refused(tmp_path, [adapter])
+
+
+@pytest.mark.parametrize(
+    ("base", "source", "factor", "scale", "named"),
+    [
+        ("llama", "llama-patterns", "1.self_attn.v_proj.lora_B", 1e3, "1.self_attn.v_"),
+        ("llama", "llama-patterns", "lora", 1e30, "v_proj"),
+        ("mixtral", "mixtral-square", "lora_B", 1e3, "experts"),
+    ],
+)
+def test_a_diverged_adapter(tmp_path, base, source, factor, scale, named):
+    adapter = variant(tmp_path / "adapter", source, each(factor, lambda value: value * scale))
+    [finding] = verify(adapter).findings
+    assert (finding.check, named in finding.message) == ("adapter-diverged", True)
+    message = refused(tmp_path, [adapter], CURRENT / base)
+    assert "[adapter-diverged]" in message and named in message
 
 
 @pytest.mark.parametrize(("ratio", "diverged"), [(5, False), (20, True)])
