@@ -6,28 +6,30 @@ Each command is a function of the same name, which returns a report, prints noth
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__version__ = "0.1.0"
+from qconvert.base.version import VERSION
+
+__version__ = VERSION
 
 if TYPE_CHECKING:
-    from qconvert.checks.reports import Comparison, Inspection, Verification
+    from qconvert.base.errors import Problem, Refusal
+    from qconvert.base.reports import Conversion
+    from qconvert.base.warning import ConversionWarning
+    from qconvert.cli.console import ProgressBar
     from qconvert.commands.diff import diff
     from qconvert.commands.gguf import gguf
     from qconvert.commands.inspect import inspect
     from qconvert.commands.merge import dequantize, merge
     from qconvert.commands.ollama import ollama
     from qconvert.commands.verify import verify
-    from qconvert.console import ProgressBar
-    from qconvert.errors import Problem, Refusal
-    from qconvert.reports import Conversion
-    from qconvert.warning import ConversionWarning
+    from qconvert.verification.reports import Comparison, Inspection, Verification
 else:
     # Loaded on first use, so that `--help` needs none of them and a command needs only its own.
     _HOMES = {
         "merge": "commands.merge", "dequantize": "commands.merge", "gguf": "commands.gguf", "ollama": "commands.ollama",
         "verify": "commands.verify", "inspect": "commands.inspect", "diff": "commands.diff",
-        "Conversion": "reports", "Verification": "checks.reports", "Inspection": "checks.reports",
-        "Comparison": "checks.reports", "Problem": "errors", "Refusal": "errors", "ProgressBar": "console",
-        "ConversionWarning": "warning",
+        "Verification": "verification.reports", "Inspection": "verification.reports", "Conversion": "base.reports",
+        "Comparison": "verification.reports", "Problem": "base.errors", "Refusal": "base.errors",
+        "ProgressBar": "cli.console", "ConversionWarning": "base.warning",
     }  # fmt: skip
 
     def __getattr__(name: str) -> object:

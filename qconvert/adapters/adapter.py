@@ -10,12 +10,12 @@ from qconvert.adapters import fields, health, mlx, peft
 from qconvert.adapters.edits import Edits
 from qconvert.adapters.settings import Settings, read_settings
 from qconvert.adapters.trainers import tinker, torchtune, unsloth
-from qconvert.errors import fold_names, refusal
-from qconvert.formats.folder import read_tensors
+from qconvert.base.errors import fold_names, refusal
+from qconvert.core.stored import InputFile
+from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import read_json
-from qconvert.formats.location import Location
-from qconvert.formats.stored import InputFile
-from qconvert.tensor import Tensor
+from qconvert.inputs.folder import read_tensors
+from qconvert.inputs.location import Location
 
 MLX_WEIGHTS = "adapters.safetensors"
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", MLX_WEIGHTS)  # the first one present is read

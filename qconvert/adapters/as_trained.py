@@ -6,14 +6,15 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
-from qconvert.adapters import record
+from qconvert.adapters import load_in_4bit, record
 from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.load_in_4bit import FourBit
 from qconvert.adapters.trainers.quantization import Loading, recorded_loading
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Refusal, refusal
-from qconvert.packings import load_in_4bit
-from qconvert.packings.load_in_4bit import FourBit
-from qconvert.warning import warn
+from qconvert.base.errors import Refusal, refusal
+from qconvert.base.warning import warn
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.models import registry
+from qconvert.models.family import Trait
 
 _CHOOSE = "choose the base with `--simulate-nf4`, `--simulate-fp4` or `--no-simulate-nf4`"
 
@@ -162,6 +163,6 @@ def _answer_other(loading: Loading) -> None:
 def _may_be_qlora(adapter: Adapter, config: dict[str, Any]) -> bool:
     """bitsandbytes packs linear layers. MLX and Tinker do not use it, and encoders are too small to need it."""
     is_elsewhere = adapter.settings.from_mlx or any(".unembed_tokens." in key for key in adapter.tensors)  # Tinker's
-    is_encoder = "type_vocab_size" in config or "bert" in str(config.get("model_type"))
+    is_encoder = "type_vocab_size" in config or registry.has_trait(config, Trait.IS_ENCODER)
     has_linear = any(not lora.embedding and not lora.kernel for lora in adapter.edits.loras)
     return has_linear and not is_elsewhere and not is_encoder and load_in_4bit.can_simulate(config)

@@ -3,19 +3,20 @@
 import math
 import re
 
-from qconvert import views
 from qconvert.adapters import experts, health
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.draft import Draft, Term
+from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import GATHER_SHARDS, Lora
-from qconvert.adapters.factors import Factors
 from qconvert.adapters.trainers import tinker, torchtune
 from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_refusal, unsaved_tokens
-from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.base.errors import fold_names, refusal, show_shape
+from qconvert.base.warning import warn
+from qconvert.core import views
+from qconvert.core.dora import Term
+from qconvert.core.factors import Factors
+from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy
-from qconvert.packings import mlx
-from qconvert.tensor import Tensor
-from qconvert.warning import warn
+from qconvert.models.loading import check_mlx_layout
 
 _CONV1D = re.compile(r"(^|\.)(c_attn|q_attn|c_proj|c_fc2?)\.weight$")
 _KEY_OR_VALUE = re.compile(r"layers\.(\d{1,9})\.self_attn\.[kv]_proj")
@@ -39,7 +40,7 @@ class Binder:
         draft, adapter = self._draft, self._adapter
         regrouping = experts.Regrouping(draft, adapter)
         if adapter.settings.from_mlx and not all(saved.name.endswith(_TOKEN_ROWS) for saved in adapter.edits.saved):
-            mlx.check_model(draft.config)  # whole tensors are in MLX's layout, which may shift norms or turn kernels
+            check_mlx_layout(draft.config)  # whole tensors are in MLX's layout, which may shift norms or turn kernels
         for lora in tinker.fit_names(adapter.edits.loras, self._weight_of):
             name = self._vocabulary.find(f"{lora.module}.weight") or draft.find(f"{lora.module}.in_proj_weight")
             if self._is_dead(lora):

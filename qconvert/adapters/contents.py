@@ -19,15 +19,15 @@ from qconvert.adapters.edits import Saved
 from qconvert.adapters.record import KEY as MERGE_RECORD
 from qconvert.adapters.settings import Settings
 from qconvert.adapters.trainers import files as known
-from qconvert.errors import Problem, Refusal, fold_names, refusal, refuse_errors
-from qconvert.formats import value_head
-from qconvert.formats.folder import read_tensors
+from qconvert.base.errors import Problem, Refusal, fold_names, refusal, refuse_errors
+from qconvert.base.warning import warn
+from qconvert.core.stored import Stored
 from qconvert.formats.json_file import read_json
-from qconvert.formats.location import Location, is_checkpoint, run_folder
-from qconvert.formats.stored import Stored
+from qconvert.inputs import value_head
+from qconvert.inputs.folder import read_tensors
+from qconvert.inputs.location import Location, is_checkpoint, run_folder
+from qconvert.inputs.tokenizer import files
 from qconvert.models.names import EMBEDDING_MODULES
-from qconvert.tokenizer import files
-from qconvert.warning import warn
 
 _TOKENIZER_FILES = (*files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS, *files.SETTINGS_FILES, *files.TEMPLATE_FILES)
 _READ_BY_NAME = {*known.SETTINGS_FILES, *_TOKENIZER_FILES}

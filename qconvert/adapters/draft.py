@@ -2,33 +2,21 @@
 
 import copy
 from collections import defaultdict
-from dataclasses import dataclass
-from typing import Any
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.factors import Factors
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Problem, Refusal, fold_names, show_shape
+from qconvert.base.errors import Problem, Refusal, fold_names, show_shape
+from qconvert.core.checkpoint import Checkpoint, text_config
+from qconvert.core.dora import Term
+from qconvert.core.tensor import Tensor
+from qconvert.models import anatomy
 from qconvert.models.names import Names
-from qconvert.tensor import Tensor
-
-
-@dataclass(frozen=True)
-class Term:
-    """One adapter's update to one tensor, laid out as that tensor is, or flattened for a convolution."""
-
-    factors: Factors
-    weight: float
-    magnitude: Tensor | None = None  # DoRA's
-    by_column: bool = False
 
 
 class Draft:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.label = checkpoint.label
         self.config = copy.deepcopy(checkpoint.config)
-        nested = self.config.get("text_config")
-        self.text_config: dict[str, Any] = nested if isinstance(nested, dict) else self.config
+        self.text_config = text_config(self.config)
         self.model_type = str(self.config.get("model_type"))
         self.set_tensors(dict(checkpoint.tensors))
         self.terms: dict[str, list[Term]] = defaultdict(list)
@@ -46,13 +34,10 @@ class Draft:
 
     @property
     def architecture(self) -> str:
-        classes = self.config.get("architectures")
-        return str(classes[0]) if isinstance(classes, list) and classes else ""
+        return anatomy.class_name(self.config)
 
     def count(self, key: str) -> int:
-        """A count in the language model's config, or 0."""
-        value = self.text_config.get(key)
-        return value if isinstance(value, int) else 0
+        return anatomy.stated_count(self.config, key)
 
     def set_option(self, key: str, value: object) -> None:
         """Loaders differ in where they look, so a top-level copy is kept in step."""

@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, field
 
-from qconvert.adapters.factors import Factors
-from qconvert.errors import Refusal, refusal
-from qconvert.tensor import Tensor
+from qconvert.base.errors import Refusal, refusal
+from qconvert.core.factors import Factors
+from qconvert.core.tensor import Tensor
 
 _SAVE_AGAIN = "save the adapter again, or use an earlier checkpoint"
 GATHER_SHARDS = (

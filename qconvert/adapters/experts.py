@@ -9,21 +9,21 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from qconvert import limits
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import ParameterLora, misfit
-from qconvert.adapters.factors import Factors, product, stack
 from qconvert.adapters.trainers import unsloth
-from qconvert.dtypes import Floats
-from qconvert.errors import refusal, show_shape
-from qconvert.memory import recent
+from qconvert.base import limits
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import refusal, show_shape
+from qconvert.base.memory import recent
+from qconvert.core.factors import Factors, product, stack
+from qconvert.models import registry
+from qconvert.models.family import Trait
 from qconvert.models.names import ends_with
 
 _HALVES = ("gate_proj", "up_proj")
 _ONE_EXPERT = re.compile(r"(.*experts)\.(?:(\d{1,6})\.(\w+)|(\w+_proj)s\.(\d{1,6}))")  # the second is Unsloth's gpt-oss
-_INPUT_FIRST = ("gpt_oss", "aria", "ergo", "openai_privacy_filter")  # [experts, in, out], and flagged so for PEFT
-_INTERLEAVED = ("gpt_oss",)  # the rows of the gate and of the up projection alternate
 _RELEASE = re.compile(r"(\d{1,4})\.(\d{1,4})\.(\d{1,4})(\.dev)?")
 
 
@@ -67,8 +67,8 @@ def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Facto
         # PEFT lays out all of a module's factors alike, so an oblong parameter shows the way of a square one.
         oblong = [(lora, place.shape) for lora, _, place in pairs if len(place.shape) == 3]
         shown = {shape[2] == lora.a.width for lora, shape in oblong if shape[1] != shape[2]}
-        if draft.model_type.startswith("qwen3_vl_moe"):
-            shown = set()  # transformers transposes its oblong stacks on loading, and not its square ones
+        if registry.has_trait(draft.config, Trait.EXPERTS_TURNED_IF_OBLONG):
+            shown = set()
         for lora, parameter, place in pairs:
             if len(place.shape) == 2:
                 factors = product(lora.b, lora.a)
@@ -149,7 +149,7 @@ def _is_direct(draft: Draft, adapter: Adapter) -> bool:
             "set `peft_version` in `adapter_config.json` to the release that it behaved like: 0.18.1, 0.19.0 or 0.19.1"
         )
         raise refusal("adapter-ambiguous", message, hint)
-    input_first = draft.model_type in _INPUT_FIRST
+    input_first = registry.has_trait(draft.config, Trait.EXPERTS_FLAGGED_INPUT_FIRST)
     return input_first if release == (0, 19, 0) else release > (0, 19, 0) and not input_first
 
 
@@ -186,7 +186,7 @@ class Regrouping:
                 raise misfit(f"{owner}.{projection}", "experts of different shapes")
             factors = stack(singles, place.shape[0]) if singles else self._stacks[owner, projection]
             factors = factors if half is None else self._as_half(factors, half)
-            input_first = draft.model_type.startswith((*_INPUT_FIRST, "llama4"))
+            input_first = registry.has_trait(draft.config, Trait.EXPERTS_INPUT_FIRST)
             if (
                 place.whole
                 and (input_first or factors.shape != place.shape)
@@ -213,6 +213,6 @@ class Regrouping:
 
     def _as_half(self, factors: Factors, half: int) -> Factors:
         rows = factors.shape[-2]
-        interleaved = self._draft.model_type in _INTERLEAVED
+        interleaved = registry.has_trait(self._draft.config, Trait.EXPERTS_INTERLEAVED)
         where = slice(half, None, 2) if interleaved else slice(half * rows, (half + 1) * rows)
         return factors.placed(where, 2 * rows)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
 
 Value = TypeVar("Value")
 

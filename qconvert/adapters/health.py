@@ -6,11 +6,11 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from qconvert.adapters.edits import Edits, ParameterLora
-from qconvert.adapters.factors import Factors
 from qconvert.adapters.settings import Settings
-from qconvert.dtypes import Floats
-from qconvert.errors import fold_names, refusal
-from qconvert.tensor import Tensor
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import fold_names, refusal
+from qconvert.core.factors import Factors
+from qconvert.core.tensor import Tensor
 
 # Sizes are the RMS of an update's entries. A language model's weights are about 0.02, and a fine-tune changes them by
 # a few hundredths of that. An embedding's LoRA has a factor that starts at an RMS of 1, so it gets more room.

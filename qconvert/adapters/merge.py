@@ -4,24 +4,24 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qconvert import views
 from qconvert.adapters import structure
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.bind import Binder
 from qconvert.adapters.contents import Contents, survey, with_trained_weights
-from qconvert.adapters.dora import DoraMerged, DoraUpdate
-from qconvert.adapters.draft import Draft, Term
-from qconvert.adapters.factors import total
+from qconvert.adapters.draft import Draft
 from qconvert.adapters.record import with_record
 from qconvert.adapters.replace import replace_rows, replace_tensors
 from qconvert.adapters.tokens import match_tokens_to_rows
 from qconvert.adapters.trained_config import apply_trained_config, match_config_to_rows
 from qconvert.adapters.trainers import records
 from qconvert.adapters.vocabulary import Vocabulary
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import refusal
-from qconvert.lowrank import Merged
-from qconvert.tensor import Tensor
+from qconvert.base.errors import refusal
+from qconvert.core import views
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.dora import DoraMerged, DoraUpdate, Term
+from qconvert.core.factors import total
+from qconvert.core.lowrank import Merged
+from qconvert.core.tensor import Tensor
 
 
 def merge_adapters(

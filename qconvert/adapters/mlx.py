@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
-from qconvert import limits
 from qconvert.adapters.edits import Edits, Lora, Saved, is_zero, misfit, take, zero_scale
-from qconvert.adapters.factors import product
 from qconvert.adapters.trainers import mlx_lm, unsloth
-from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.base import limits
+from qconvert.base.errors import fold_names, refusal, show_shape
+from qconvert.core.factors import product
+from qconvert.core.tensor import Tensor
 from qconvert.models.names import EMBEDDING_MODULES
-from qconvert.tensor import Tensor
 
 
 def read_edits(tensors: Mapping[str, Tensor], config: dict[str, Any]) -> Edits:

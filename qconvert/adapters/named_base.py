@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.errors import Refusal, fold_names, refusal
-from qconvert.formats.folder import is_model
-from qconvert.formats.location import Location, locate, run_folder
+from qconvert.base.errors import Refusal, fold_names, refusal
+from qconvert.inputs.folder import is_model
+from qconvert.inputs.location import Location, locate, run_folder
 
 SNAPSHOT = re.compile(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]([0-9a-f]{40})")
 

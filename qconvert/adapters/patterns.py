@@ -6,7 +6,7 @@ import time
 from collections import defaultdict
 from typing import Any
 
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
 
 SECONDS = 5.0  # of matching for one table; real tables take milliseconds
 LENGTH = 2000  # of one regular expression

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qconvert import limits, views
 from qconvert.adapters.edits import (
     GATHER_SHARDS,
     Edits,
@@ -19,13 +18,15 @@ from qconvert.adapters.edits import (
     misfit,
     take,
 )
-from qconvert.adapters.factors import product
 from qconvert.adapters.settings import Settings
 from qconvert.adapters.trainers import tinker
-from qconvert.dtypes import Floats
-from qconvert.errors import fold_names, refusal, show_shape
+from qconvert.base import limits
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import fold_names, refusal, show_shape
+from qconvert.core import views
+from qconvert.core.factors import product
+from qconvert.core.tensor import Tensor
 from qconvert.models.names import ends_with
-from qconvert.tensor import Tensor
 
 # Left in keys by torch.compile, FSDP and activation checkpointing.
 _WRAPPERS = re.compile(r"(?<![^.])(_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\.")

@@ -14,11 +14,11 @@ from typing import Any, TypeAlias
 
 from qconvert.adapters import sketch
 from qconvert.adapters.adapter import Adapter
-from qconvert.checkpoint import Checkpoint
-from qconvert.dtypes import TORCH_NAMES
-from qconvert.errors import refusal
+from qconvert.adapters.load_in_4bit import FourBit
+from qconvert.base.dtypes import TORCH_NAMES
+from qconvert.base.errors import refusal
+from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import parse_object
-from qconvert.packings.load_in_4bit import FourBit
 
 KEY = "qconvert.merged"
 SIMULATED = "simulated"

@@ -13,11 +13,11 @@ from qconvert.adapters import record, sketch
 from qconvert.adapters.adapter import Adapter, is_adapter, open_adapter_at
 from qconvert.adapters.merge import merge_adapters
 from qconvert.adapters.named_base import cached_base, local_bases
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Refusal, refusal
-from qconvert.formats.folder import open_checkpoint
-from qconvert.formats.location import Location, run_folder
-from qconvert.warning import warn
+from qconvert.base.errors import Refusal, refusal
+from qconvert.base.warning import warn
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.inputs.location import Location, run_folder
+from qconvert.models.loading import open_checkpoint
 
 _ONCE = 1.2  # weights that sum to no more are an average
 _TENSORS, _WEIGHTS = 8, 1 << 17  # the sample that compares two bases

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import Tokens
 from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_refusal, unsaved_tokens
-from qconvert.dtypes import Floats
-from qconvert.errors import refusal
-from qconvert.memory import recent
-from qconvert.tensor import Tensor, same_values
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import refusal
+from qconvert.base.memory import recent
+from qconvert.core import views
+from qconvert.core.tensor import Tensor, same_values
 
 _ONE_AT_A_TIME = "keep it in only one of them, or merge one adapter and train the next on the result"
 

@@ -9,7 +9,7 @@ from qconvert.adapters import fields
 from qconvert.adapters.edits import GATHER_SHARDS, zero_scale
 from qconvert.adapters.patterns import Patterns
 from qconvert.adapters.trainers import options, unsloth
-from qconvert.errors import Problem, refusal, refuse_errors
+from qconvert.base.errors import Problem, refusal, refuse_errors
 
 LAYERS = 4096  # in a stack built by `layer_replication`
 

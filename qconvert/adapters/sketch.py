@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.factors import Factors, product
+from qconvert.core.factors import Factors, product
 
 Sample: TypeAlias = NDArray[np.float64]
 Item = TypeVar("Item")

@@ -3,11 +3,13 @@
 import re
 from collections.abc import Sequence
 
-from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
-from qconvert.errors import refusal
-from qconvert.tensor import Tensor
+from qconvert.base.errors import refusal
+from qconvert.core import views
+from qconvert.core.tensor import Tensor
+from qconvert.models import registry
+from qconvert.models.family import Trait
 
 _LAYER = re.compile(r"((?:^|\.)(?:layers|layer|h)\.)(\d{1,9})(?=\.)")
 _LAYER_COUNTS = ("num_hidden_layers", "n_layer")
@@ -22,7 +24,6 @@ _LANGUAGE_HEADS = (
     "lm_head", "cls", "proj_out", "final_logits_bias", "vocab_transform", "vocab_layer_norm", "vocab_projector",
     "lm_predictions", "mask_predictions", "discriminator_predictions",
 )  # fmt: skip
-_POOLING_MODELS = ("bert", "albert", "deberta", "deberta-v2")  # whose sequence classifier reads a pooler
 
 
 def replicate_layers(draft: Draft, adapters: Sequence[Adapter]) -> None:
@@ -110,7 +111,9 @@ def _classifier_class(draft: Draft, adapter: Adapter) -> str:
 
 
 def _change_class(draft: Draft, adapter: Adapter, wanted: str) -> None:
-    pooled = draft.model_type in _POOLING_MODELS and wanted.endswith(("SequenceClassification", "MultipleChoice"))
+    pooled = registry.has_trait(draft.config, Trait.HAS_POOLER) and wanted.endswith(
+        ("SequenceClassification", "MultipleChoice")
+    )
     names = [*draft.tensors, *(saved.name for saved in adapter.edits.saved)]
     if pooled and not any("pooler." in name for name in names):
         message = f"`{adapter.label}` was trained on a random `pooler` that neither it nor the base holds"

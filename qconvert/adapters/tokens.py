@@ -5,11 +5,11 @@ from dataclasses import replace
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.vocabulary import KEEP_NEW_ROWS
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import fold_names, refusal
-from qconvert.tokenizer import Tokenizer, added_tokens, read_tokenizer
-from qconvert.tokenizer.reading import trained_added_tokens, trained_tokenizer
-from qconvert.warning import warn
+from qconvert.base.errors import fold_names, refusal
+from qconvert.base.warning import warn
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.inputs.tokenizer import Tokenizer, added_tokens, read_tokenizer
+from qconvert.inputs.tokenizer.reading import trained_added_tokens, trained_tokenizer
 
 _PADDINGS = (32, 64, 128, 256)  # the usual values of `pad_to_multiple_of`
 

@@ -12,10 +12,10 @@ from qconvert.adapters.contents import Contents
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.trainers.records import apply_records
 from qconvert.adapters.vocabulary import unsaved_tokens
-from qconvert.errors import fold_names, refusal
+from qconvert.base.errors import fold_names, refusal
 from qconvert.formats.json_file import read_json
-from qconvert.formats.rope_config import FULL, KEYS, read_rope, write_rope
-from qconvert.tokenizer.token_ids import token_ids
+from qconvert.inputs.tokenizer.token_ids import token_ids
+from qconvert.models.rope import FULL, KEYS, read_rope, write_rope
 
 # These say how a model was saved, run or trained, or else the tensors settle them.
 _INCIDENTAL = re.compile(

@@ -4,17 +4,17 @@ import math
 
 import numpy as np
 
-from qconvert import views
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.draft import Draft
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
+from qconvert.core import views
+from qconvert.core.tensor import same_end, same_values
 from qconvert.models import anatomy, registry
-from qconvert.tensor import same_end, same_values
+from qconvert.models.family import Trait
 
 _SHARED_COPIES = ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")
 _RESIZED_WITH_IT = ("embed_tokens_per_layer.weight", "lm_head.bias", "predictions.bias", "vocab_projector.bias")
 _MASKED_CLASSES = ("MaskedLM", "PreTraining")
-_SCALED_WHEN_TIED = ("t5", "longt5", "switch_transformers")  # these divide the head's input by the root of its width
 
 KEEP_NEW_ROWS = (
     "if the trained model is still loaded, save it with `save_embedding_layers=True`; "
@@ -115,7 +115,9 @@ class Vocabulary:
         if head.endswith(".decoder.weight") and (bias := draft.tensors.get(head.replace("decoder.weight", "bias"))):
             draft.tensors[head.replace("weight", "bias")] = bias  # BERT ties this as well
         norm = "decoder.final_layer_norm.weight"
-        scaled = draft.model_type in _SCALED_WHEN_TIED and draft.config.get("scale_decoder_outputs", True)
+        scaled = registry.has_trait(draft.config, Trait.SCALES_TIED_HEAD) and draft.config.get(
+            "scale_decoder_outputs", True
+        )
         if scaled and (weight := draft.tensors.get(norm)):
             draft.tensors[norm] = views.constant(weight.array() / math.sqrt(weight.size), weight.dtype)
             draft.config["scale_decoder_outputs"] = False
@@ -125,7 +127,7 @@ class Vocabulary:
 
 def missed_scale(draft: Draft, adapter: Adapter, name: str) -> float:
     """Some embeddings scale their own output. Before 0.18, PEFT left that scale off what it added to them."""
-    scaled = draft.model_type.startswith("gemma3") or draft.config.get("scale_embedding") is True
+    scaled = registry.has_trait(draft.config, Trait.SCALES_EMBEDDING) or draft.config.get("scale_embedding") is True
     if adapter.settings.peft_version != "" or not scaled:
         return 1
     if name.endswith("embed_tokens_per_layer.weight"):

@@ -73,7 +73,7 @@ def main() -> NoReturn:
 
 def _report_bug(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
     """Python would exit with 1, which means that `verify` found a fault."""
-    from qconvert import console
+    from qconvert.cli import console
 
     console.show_bug(error)
     _leave(2)

@@ -6,10 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 import qconvert
-from qconvert import console
-from qconvert.cli import summaries
+from qconvert.base.errors import Problem, Refusal
+from qconvert.cli import console, summaries
 from qconvert.cli.process import Stopped, signals
-from qconvert.errors import Problem, Refusal
 
 
 def run(command: str, keywords: dict[str, Any], *, has_progress: bool) -> int:

@@ -3,11 +3,11 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from qconvert.checks.reports import Comparison, Inspection, MergeProof, TensorDifference, Verification
-from qconvert.console import Line
-from qconvert.errors import fold_names, show_shape
-from qconvert.reports import Conversion, Variant
-from qconvert.units import show_bytes, show_count, show_seconds
+from qconvert.base.errors import fold_names, show_shape
+from qconvert.base.reports import Conversion, Variant
+from qconvert.base.units import show_bytes, show_count, show_seconds
+from qconvert.cli.console import Line
+from qconvert.verification.reports import Comparison, Inspection, MergeProof, TensorDifference, Verification
 
 _MOST_ROWS = 20
 

@@ -9,11 +9,11 @@ from dataclasses import fields, replace
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar, cast
 
-from qconvert import limits
-from qconvert.errors import refusal
-from qconvert.memory import forgetting
-from qconvert.reports import Conversion
-from qconvert.warning import collecting_warnings
+from qconvert.base import limits
+from qconvert.base.errors import refusal
+from qconvert.base.memory import forgetting
+from qconvert.base.reports import Conversion
+from qconvert.base.warning import collecting_warnings
 
 Arguments = ParamSpec("Arguments")
 Report = TypeVar("Report")

@@ -7,15 +7,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Problem, Refusal, refuse_errors
-from qconvert.formats.hf_output import READ_BY_LOADERS
-from qconvert.keep.tally import Tally
-from qconvert.plan import Entry, Outcome, Plan, WeightFile
-from qconvert.publish import Contents, Destination
-from qconvert.publish.record import side_digests, with_record
-from qconvert.reports import Conversion, PlannedTensor, Progress, Variant
-from qconvert.warning import warn
+from qconvert.base.errors import Problem, Refusal, refuse_errors
+from qconvert.base.reports import Conversion, PlannedTensor, Progress, Variant
+from qconvert.base.warning import warn
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.plan import Entry, Outcome, Plan, WeightFile
+from qconvert.core.tally import Tally
+from qconvert.engine.publish import Contents, Destination
+from qconvert.engine.publish.record import side_digests, with_record
+from qconvert.outputs.hf.weights import READ_BY_LOADERS
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def deliver(
     if options.dry_run:
         _warn_of_space(destination, size)
     else:
-        from qconvert.executor import run
+        from qconvert.engine.executor import run
 
         with destination.staged(size) as staging:
             for file in checkpoint.files:

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.checks import settings
-from qconvert.checks.pairing import Pair, line_up, over_tiles
-from qconvert.checks.reports import Comparison, TensorDifference
-from qconvert.checks.subject import open_subject
+from qconvert.base.dtypes import NUMPY_TYPES
+from qconvert.base.errors import refusal
+from qconvert.base.reports import Progress
 from qconvert.commands.arguments import command
-from qconvert.dtypes import NUMPY_TYPES
-from qconvert.errors import refusal
-from qconvert.formats.location import Source
-from qconvert.formats.stored import Stored
-from qconvert.reports import Progress
-from qconvert.tensor import Tensor
+from qconvert.core.stored import Stored
+from qconvert.core.tensor import Tensor
+from qconvert.inputs.location import Source
+from qconvert.verification import settings
+from qconvert.verification.pairing import Pair, line_up, over_tiles
+from qconvert.verification.reports import Comparison, TensorDifference
+from qconvert.verification.subject import open_subject
 
 _WIDER_THAN_FLOAT32 = ("F64", "I64", "U64", "I32", "U32", "C64")
 

@@ -9,38 +9,29 @@ from typing import Any
 
 import numpy as np
 
-from qconvert import mix
 from qconvert.adapters import record
-from qconvert.bundle import longrope, pooling
-from qconvert.bundle.engine_keys import ignored_window, window_warning
-from qconvert.bundle.repairs import repaired
-from qconvert.checkpoint import Checkpoint
+from qconvert.adapters.update_file import recall_update
+from qconvert.base.errors import Problem, fold_names, refusal
+from qconvert.base.reports import Conversion, Progress
+from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
-from qconvert.commands.gguf_outputs import name_outputs
-from qconvert.commands.inputs import Inputs, Source, default_output, open_model
-from qconvert.commands.pooled_serving import for_serving, refuse_own_pooling
-from qconvert.errors import Problem, fold_names, refusal
-from qconvert.formats import gguf_adapter
+from qconvert.commands.inputs import Inputs, Source, open_model
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.plan import Entry, Plan, WeightFile
 from qconvert.formats.gguf_writer import weight_file, weight_files
-from qconvert.formats.hf_output import parse_size
 from qconvert.formats.imatrix import read_imatrix
-from qconvert.formats.value_head import refuse_value_head
-from qconvert.keep.sidefile import recall_update
+from qconvert.inputs.tokenizer import Tokenizer, load_tokenizer, read_tokenizer, tokenizer_sources
+from qconvert.inputs.value_head import refuse_value_head
 from qconvert.models.gguf_map import GgufModel
-from qconvert.outputs.gguf import mapping
-from qconvert.plan import Entry, Plan, WeightFile
-from qconvert.reports import Conversion, Progress
-from qconvert.tokenizer import (
-    Tokenizer,
-    gguf_metadata,
-    gguf_name,
-    gguf_notes,
-    load_tokenizer,
-    read_tokenizer,
-    tokenizer_sources,
-)
-from qconvert.warning import warn
+from qconvert.outputs.gguf import longrope, lora_file, mapping, mix, pooling
+from qconvert.outputs.gguf.engine_keys import ignored_window, window_warning
+from qconvert.outputs.gguf.file_names import name_outputs
+from qconvert.outputs.gguf.pooled_serving import for_serving, refuse_own_pooling
+from qconvert.outputs.gguf.repairs import repaired
+from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata, gguf_name, gguf_notes
+from qconvert.outputs.hf.weights import parse_size
+from qconvert.outputs.naming import default_output
 
 PROJECTOR = "mmproj"  # its file's variant
 _QUANTIZATION_VERSION = 2  # of ggml's block layouts
@@ -142,7 +133,7 @@ def gguf(
     firsts = {file.variant: file.name for file in reversed(files)}  # llama.cpp finds a model's other parts itself
 
     def check(staging: Path) -> Iterator[Problem]:
-        from qconvert.checks import check_gguf
+        from qconvert.verification import check_gguf
 
         for name in firsts.values():
             yield from check_gguf(staging / name)
@@ -184,7 +175,7 @@ def _longrope_notes(short: int, architecture: str) -> list[str]:
         f"with a context of more than {short:,} tokens, llama.cpp and Ollama use the long-range positions even for "
         "short texts, unlike training: set `-c` or `num_ctx` higher only for longer texts"
     ]
-    if architecture in longrope.ONE_TABLE:
+    if longrope.loads_one_table(architecture):
         notes.append("Ollama 0.24 loads this model only from a bundle, which `qconvert ollama` makes of this file")
     return notes
 
@@ -296,8 +287,8 @@ def _plan_adapter(checkpoint: Checkpoint, names: Mapping[str, str], text_only: b
         hint = "leave out `--adapter-only` to merge it into a model and a projector, or drop it with `--text-only`"
         raise refusal("adapter-only", f"a llama.cpp LoRA file cannot carry the update on {fold_names(updated)}", hint)
     model = mapping.language_model(checkpoint)
-    tensors = gguf_adapter.lora_tensors(checkpoint, lambda changed: mapping.language_model(changed).tensors, updated)
-    metadata = _general(checkpoint, model.architecture, "adapter") | gguf_adapter.METADATA
+    tensors = lora_file.lora_tensors(checkpoint, lambda changed: mapping.language_model(changed).tensors, updated)
+    metadata = _general(checkpoint, model.architecture, "adapter") | lora_file.METADATA
     files = []
     for outtype, name in names.items():
         wanted = mix.OUTTYPES[outtype][0]

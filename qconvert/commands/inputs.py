@@ -4,23 +4,22 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any, TypeAlias
 
-from qconvert.adapters import is_adapter, merge_adapters, open_adapter_at, record
+from qconvert.adapters import is_adapter, load_in_4bit, merge_adapters, open_adapter_at, record
 from qconvert.adapters.as_trained import Choice, base_as_trained
 from qconvert.adapters.contents import refuse_adapters_within
+from qconvert.adapters.load_in_4bit import FourBit
 from qconvert.adapters.named_base import SNAPSHOT, named_base
 from qconvert.adapters.repeats import refuse_repeats
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import refusal
-from qconvert.formats.folder import is_model, open_checkpoint, read_config
-from qconvert.formats.location import Location, Source, locate
-from qconvert.packings import load_in_4bit
-from qconvert.packings.load_in_4bit import FourBit
-from qconvert.warning import warn
+from qconvert.base.errors import refusal
+from qconvert.base.warning import warn
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.inputs.folder import is_model, read_config
+from qconvert.inputs.location import Location, Source, locate
+from qconvert.models.loading import open_checkpoint
 
-__all__ = ["Inputs", "Source", "default_output", "open_inputs", "open_model"]
+__all__ = ["Inputs", "Source", "open_inputs", "open_model"]
 
 Precheck: TypeAlias = Callable[[dict[str, Any]], object]
 
@@ -84,20 +83,6 @@ def _choice(inputs: Inputs) -> Choice:
     if keeps_floats and (inputs.double_quant or inputs.skip_modules):
         raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
     return Choice(quant_type, keeps_floats, inputs.double_quant, inputs.skip_modules)
-
-
-def default_output(checkpoint: Checkpoint, suffix: str) -> Path:
-    """The input's name followed by `suffix`, such as `-merged` or `-q8_0.gguf`.
-
-    It is in the working directory, unless that lies below an input folder; then it is beside that folder.
-    """
-    label = (checkpoint.label, *checkpoint.adapter_labels)[-1]
-    named = Path(os.path.abspath(label if os.path.exists(label) else label.partition("@")[0]))
-    is_step = re.fullmatch(r"checkpoint-\d+", named.name) and named.parent.name
-    name = f"{named.parent.name}-{named.name}" if is_step else named.name or "model"
-    folders = {folder.resolve() for folder in (checkpoint.folder, *checkpoint.adapter_folders)}
-    above = [parent for parent in Path.cwd().parents if parent in folders]
-    return (above[-1].parent if above else Path()) / (name + suffix)
 
 
 def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[Location]]:

@@ -5,14 +5,15 @@ from dataclasses import replace
 
 from qconvert.adapters import Adapter
 from qconvert.adapters.named_base import local_bases
-from qconvert.checkpoint import Checkpoint
-from qconvert.checks import gguf_file, sizes
-from qconvert.checks.examine import Findings, read_chat
-from qconvert.checks.reports import AdapterFacts, Inspection
-from qconvert.checks.subject import Subject, open_folder, open_subject
+from qconvert.base.errors import Refusal, refusal
 from qconvert.commands.arguments import command
-from qconvert.errors import Refusal, refusal
-from qconvert.formats.location import Location, Source
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.inputs.location import Location, Source
+from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.verification import sizes
+from qconvert.verification.examine import Findings, read_chat
+from qconvert.verification.reports import AdapterFacts, Inspection
+from qconvert.verification.subject import Subject, open_folder, open_subject
 
 
 @command
@@ -41,7 +42,7 @@ def inspect(path: Source, *, context: int = 8192) -> Inspection:
         return replace(report, notes=[*report.notes, "its outputs are the size of its base's: inspect that for them"])
     if subject.model:
         return _with_outputs(report, subject.model, context)
-    if subject.gguf and gguf_file.role(subject.gguf) == "model" and counts:
+    if subject.gguf and gguf_guard.role(subject.gguf) == "model" and counts:
         embedding = subject.tensors.get("token_embd.weight")
         stored_as = next(iter(counts)).lower()
         serving = sizes.serving(

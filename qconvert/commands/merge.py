@@ -5,21 +5,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.checks.examine import refuse_faulty_tensors
+from qconvert.adapters.update_file import plan_side_file, recall_update
+from qconvert.base.dtypes import float_type
+from qconvert.base.errors import Problem, refusal
+from qconvert.base.reports import Conversion, Progress
+from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather
 from qconvert.commands.deliver import RunOptions, deliver
-from qconvert.commands.inputs import Inputs, Source, default_output, open_model
-from qconvert.dtypes import float_type
-from qconvert.errors import Problem, refusal
-from qconvert.formats.hf_output import default_dtype, is_gemma, parse_size, plan_weights
-from qconvert.formats.side_files import side_files
-from qconvert.keep.sidefile import plan_side_file, recall_update
+from qconvert.commands.inputs import Inputs, Source, open_model
+from qconvert.core.plan import Plan
+from qconvert.inputs.tokenizer import load_tokenizer, tokenizer_sources
 from qconvert.models import text_only as text
 from qconvert.models.task import with_task_recorded
-from qconvert.plan import Plan
-from qconvert.reports import Conversion, Progress
-from qconvert.tokenizer import load_tokenizer, tokenizer_sources
-from qconvert.warning import warn
+from qconvert.outputs.hf.side_files import side_files
+from qconvert.outputs.hf.weights import default_dtype, overflows_float16, parse_size, plan_weights
+from qconvert.outputs.naming import default_output
+from qconvert.verification.examine import refuse_faulty_tensors
 
 
 @dataclass(frozen=True)
@@ -109,8 +110,8 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
     report = deliver(checkpoint, plan, target, run, is_folder=True, check=_check, keep_update=keep_update)
 
     notes = [*report.notes, *tokenizer.notes]
-    if stored_as == "F16" and is_gemma(checkpoint):
-        warn("Gemma overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
+    if stored_as == "F16" and overflows_float16(checkpoint):
+        warn("this model overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
     if suffix == "-merged" and not checkpoint.adapter_folders:
         notes.append("no adapter was given, so nothing was merged; name one with `--adapter`")
     if not tokenizer.files.keys() - {"generation_config.json"}:
@@ -120,6 +121,6 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
 
 
 def _check(folder: Path) -> Iterable[Problem]:
-    from qconvert.checks import check_folder
+    from qconvert.verification import check_folder
 
     return check_folder(folder, quick=True)

@@ -9,38 +9,39 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from qconvert import mix
-from qconvert.bundle import chat as chats
-from qconvert.bundle import longrope, modelfile, names, pooling
-from qconvert.bundle import parameters as parameter_lines
-from qconvert.bundle.chat import Chat, OwnTemplate, Settings, Vocabulary
-from qconvert.bundle.engine_keys import engine_warnings, ignored_window, window_warning
-from qconvert.bundle.existing import ADD_BOS, ExistingModel
-from qconvert.bundle.modelfile import Command
-from qconvert.bundle.parameters import Parameters
-from qconvert.bundle.stops import listed_stops
-from qconvert.bundle.token_types import visible_tags
-from qconvert.checkpoint import Checkpoint
+from qconvert.base.errors import Problem, fold_names, refusal
+from qconvert.base.reports import Conversion, Progress
+from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.gguf import GgufOptions, plan_gguf
-from qconvert.commands.inputs import Inputs, Source, default_output, open_model
-from qconvert.commands.pooled_serving import for_ollama
-from qconvert.errors import Problem, fold_names, refusal
+from qconvert.commands.inputs import Inputs, Source, open_model
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.plan import Plan, WeightFile
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
+from qconvert.inputs.tokenizer import Tokenizer, load_tokenizer
+from qconvert.inputs.tokenizer.chat import chat_markers
+from qconvert.models import registry
+from qconvert.models.family import Quirk
 from qconvert.models.gguf_map import GgufModel
-from qconvert.outputs.gguf import mapping
-from qconvert.plan import Plan, WeightFile
-from qconvert.reports import Conversion, Progress
-from qconvert.tokenizer import Tokenizer, load_tokenizer
-from qconvert.tokenizer.chat import chat_markers
-from qconvert.warning import warn
+from qconvert.outputs.gguf import longrope, mapping, mix, pooling
+from qconvert.outputs.gguf.engine_keys import engine_warnings, ignored_window, window_warning
+from qconvert.outputs.gguf.pooled_serving import for_ollama
+from qconvert.outputs.gguf.token_types import visible_tags
+from qconvert.outputs.naming import default_output
+from qconvert.outputs.ollama import chat as chats
+from qconvert.outputs.ollama import modelfile, names
+from qconvert.outputs.ollama import parameters as parameter_lines
+from qconvert.outputs.ollama.chat import Chat, OwnTemplate, Settings, Vocabulary
+from qconvert.outputs.ollama.existing import ADD_BOS, ExistingModel
+from qconvert.outputs.ollama.modelfile import Command
+from qconvert.outputs.ollama.parameters import Parameters
+from qconvert.outputs.ollama.stops import listed_stops
 
 MODELFILE = "Modelfile"
 _MODEL, _PROJECTOR = "model.gguf", "mmproj.gguf"
-# Before this release a projector sends the model to an old llama.cpp, which knows none of these architectures.
+# From this release on, Ollama runs every model in llama-server.
 _LLAMA_SERVER_RELEASE = (0, 30)
-_NEW_ARCHITECTURES = ("gemma4", "qwen35", "qwen35moe")
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def ollama(
     modelfile.write(system_lines + own_parameters)  # text that cannot be carried is refused before any download
     server, release = None, (0, 0)
     if create is not None:
-        from qconvert.bundle.server import Server
+        from qconvert.outputs.ollama.server import Server
 
         names.check(create)
         server = Server.of_user()
@@ -138,7 +139,7 @@ def ollama(
     if window and not (num_ctx and num_ctx <= window):
         warn(window_warning(window, f"--parameter num_ctx={window}"))
     architecture = planned.metadata["general.architecture"]
-    can_load = architecture not in _NEW_ARCHITECTURES or release >= _LLAMA_SERVER_RELEASE
+    can_load = not registry.has_quirk(architecture, Quirk.OLLAMA_LOADS_NO_PROJECTOR) or release >= _LLAMA_SERVER_RELEASE
     if _PROJECTOR in sources and not can_load:
         if mmproj:
             notes.append(f"this bundle needs Ollama 0.30 or later; for an earlier one, delete `FROM ./{_PROJECTOR}`")
@@ -201,7 +202,7 @@ def _default_folder(checkpoint: Checkpoint) -> Path:
 
 
 def _check(staging: Path) -> Iterable[Problem]:
-    from qconvert.checks import check_bundle
+    from qconvert.verification import check_bundle
 
     return check_bundle(staging)
 
@@ -297,7 +298,7 @@ def _existing(path: Path, outtype: str | None, settings: Settings) -> _Model:
 
 
 def _longrope_note(short: int, architecture: str) -> str:
-    how = "a bundle made with `--parameter num_ctx=N`" if architecture in longrope.ONE_TABLE else "`num_ctx`"
+    how = "a bundle made with `--parameter num_ctx=N`" if longrope.loads_one_table(architecture) else "`num_ctx`"
     return (
         f"short texts run as trained in a context of up to {short} tokens, which is the default; "
         f"{how} allows more, but then even they use the long-range positions"

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from qconvert.adapters import record
-from qconvert.checkpoint import Checkpoint
-from qconvert.checks import gguf_file
-from qconvert.checks.examine import Findings, check_headers, check_tokenizer, check_values
-from qconvert.checks.reports import MergeProof, Verification
-from qconvert.checks.subject import Subject, open_subject
-from qconvert.checks.symptoms import with_symptom
+from qconvert.base.errors import Refusal, refusal
+from qconvert.base.reports import Progress
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.inputs import Inputs, Source, open_inputs
-from qconvert.errors import Refusal, refusal
-from qconvert.reports import Progress
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.verification.examine import Findings, check_headers, check_tokenizer, check_values
+from qconvert.verification.reports import MergeProof, Verification
+from qconvert.verification.subject import Subject, open_subject
+from qconvert.verification.symptoms import with_symptom
 
 
 @command
@@ -61,7 +61,7 @@ def verify(
 
     logits_error = None
     if run and subject.model:
-        from qconvert.checks.forward import compare_logits
+        from qconvert.verification.forward import compare_logits
 
         logits_error = compare_logits(subject.model, expected, inputs.weights or (), four_bit, findings)
     elif run:
@@ -85,7 +85,7 @@ def verify(
 
 
 def _require_runnable(subject: Subject) -> None:
-    from qconvert.checks.forward import require_libraries
+    from qconvert.verification.forward import require_libraries
 
     if subject.kind != "model" and not subject.model:
         message = f"`--run` loads a model folder in transformers, and `{subject.label}` is {subject.describe()}"
@@ -112,11 +112,11 @@ def _prove(
     threads: int | None,
     progress: Progress | None,
 ) -> MergeProof | None:
-    from qconvert.checks.proof import prove
-    from qconvert.checks.trained import check_trained
+    from qconvert.verification.proof import prove
+    from qconvert.verification.trained import check_trained
 
     output = subject.model or subject.gguf
-    if output is None or (subject.gguf and gguf_file.role(subject.gguf) not in ("model", "projector")):
+    if output is None or (subject.gguf and gguf_guard.role(subject.gguf) not in ("model", "projector")):
         if all(problem.severity != "error" for problem in findings.problems):  # passing would claim a proof
             message = f"`{subject.label}` is {subject.describe()}, so it has no merged weights to compare"
             raise refusal("usage", message, "leave out `--base` and `--adapter`")

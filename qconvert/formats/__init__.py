@@ -1,1 +1,1 @@
-"""Files in and out."""
+"""File formats, as bytes. Nothing here knows a model."""

@@ -14,8 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.dtypes import BLOCK_TYPES, NUMPY_TYPES, Floats, block_layout
-from qconvert.errors import Refusal, refusal, show_shape
+from qconvert.base.dtypes import BLOCK_TYPES, NUMPY_TYPES, Floats, block_layout
+from qconvert.base.errors import Refusal, refusal, show_shape
+from qconvert.base.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_within
+from qconvert.core.stored import InputFile, Stored, spans_of
 from qconvert.formats.gguf_values import (
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -30,8 +32,6 @@ from qconvert.formats.gguf_values import (
     Encoded,
 )
 from qconvert.formats.gguf_writer import part_name
-from qconvert.formats.stored import InputFile, Stored, spans_of
-from qconvert.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_within
 
 # Gemma 4's vocabulary, the largest in use, has 1.3 million elements. Stacked experts keep tensors to a few thousand.
 MAX_KEYS = 1 << 14

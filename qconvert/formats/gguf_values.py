@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.errors import refusal
+from qconvert.base.errors import refusal
 
 MAGIC = b"GGUF"
 DEFAULT_ALIGNMENT = 32

@@ -11,7 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.errors import refusal, show_shape
+from qconvert.base.errors import refusal, show_shape
+from qconvert.base.limits import SHARDS
+from qconvert.core.plan import Entry, WeightFile
 from qconvert.formats.gguf_values import (
     ARRAY,
     DEFAULT_ALIGNMENT,
@@ -22,8 +24,6 @@ from qconvert.formats.gguf_values import (
     encode,
     pack_strings,
 )
-from qconvert.limits import SHARDS
-from qconvert.plan import Entry, WeightFile
 
 RECORD_KEY = "qconvert.output"  # added last, by publish/record.py
 

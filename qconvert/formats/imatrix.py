@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from qconvert.dtypes import Floats
-from qconvert.errors import Refusal, fold_names, refusal, show_shape
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import Refusal, fold_names, refusal, show_shape
+from qconvert.base.limits import require_within
+from qconvert.core.stored import InputFile
+from qconvert.core.tensor import Tensor
 from qconvert.formats.gguf_reader import MAX_TENSORS, is_gguf, read_gguf
 from qconvert.formats.gguf_values import MAX_NAME_BYTES
-from qconvert.formats.stored import InputFile
-from qconvert.limits import require_within
-from qconvert.tensor import Tensor
 
 MAX_BYTES = 1 << 31  # the file is held in memory; that of a 1T mixture of experts has 1.5 GB
 

@@ -6,9 +6,9 @@ import os
 from pathlib import Path
 from typing import Any
 
-from qconvert import limits
-from qconvert.errors import refusal
-from qconvert.formats.stored import InputFile
+from qconvert.base import limits
+from qconvert.base.errors import refusal
+from qconvert.core.stored import InputFile
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from qconvert import limits
-from qconvert.dtypes import NUMPY_TYPES, Bytes
-from qconvert.errors import refusal
+from qconvert.base import limits
+from qconvert.base.dtypes import NUMPY_TYPES, Bytes
+from qconvert.base.errors import refusal
+from qconvert.core.stored import InputFile, Stored, spans_of
 from qconvert.formats.safetensors import check_shape
-from qconvert.formats.stored import InputFile, Stored, spans_of
 
 _TYPES = {f"torch.{element.name}": name for name, element in NUMPY_TYPES.items()}
 # torch's restricted unpickler reports damage with whatever its next step happens to raise.

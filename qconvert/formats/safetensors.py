@@ -9,12 +9,12 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from qconvert import limits
-from qconvert.dtypes import NUMPY_TYPES, block_layout
-from qconvert.errors import Refusal, refusal
+from qconvert.base import limits
+from qconvert.base.dtypes import NUMPY_TYPES, block_layout
+from qconvert.base.errors import Refusal, refusal
+from qconvert.core.plan import Entry, WeightFile
+from qconvert.core.stored import InputFile, Stored, spans_of
 from qconvert.formats.json_file import open_input, parse_object
-from qconvert.formats.stored import InputFile, Stored, spans_of
-from qconvert.plan import Entry, WeightFile
 
 _FETCH_AGAIN = "download, copy or save the file again"
 
@@ -107,3 +107,9 @@ def _damaged(file: InputFile, reason: str) -> Refusal:
 def _truncated(file: InputFile, size: int) -> Refusal:
     expected, found = f"at least {size:,} bytes", f"{file.size:,}"
     return refusal("truncated", f"`{file.path}` is cut short", _FETCH_AGAIN, expected=expected, found=found)
+
+
+def with_first_key(file: WeightFile, key: str, text: str) -> WeightFile:
+    metadata = json.loads(file.header[8:]).get("__metadata__", {})
+    metadata.pop(key, None)
+    return weight_file(file.name, file.entries, {key: text} | metadata, file.variant)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
 
 
 def parse_yaml(text: str, invalid: Refusal) -> dict[str, Any]:

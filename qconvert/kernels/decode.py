@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Bytes, Floats, byte_size
+from qconvert.base.dtypes import Bytes, Floats, byte_size
 from qconvert.kernels.grids import FIELDS, SPAN, Grid, block_type
 from qconvert.kernels.jit import kernel
 from qconvert.kernels.lanes import LANES, copy_bytes, load, lookup, splat_int, store

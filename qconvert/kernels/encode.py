@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import BLOCK_TYPES, Bytes, Floats, byte_size
+from qconvert.base.dtypes import BLOCK_TYPES, Bytes, Floats, byte_size
 from qconvert.kernels.cook import cook
 from qconvert.kernels.grids import SPAN, Grid, block_type
 from qconvert.kernels.jit import kernel, step
@@ -24,11 +24,11 @@ from qconvert.kernels.lanes import (
     total,
 )
 from qconvert.kernels.lattice import NF4_BLOCK, UNSEEN, off_the_levels
+from qconvert.kernels.operand import ABSENT, NOTHING, Operand
 from qconvert.kernels.panel import WORDS, Panel, run_scale, stored_less, thread_panel, turn_out
 from qconvert.kernels.search import clamp, inverse, nearest_iq4, plain_scales, search
 from qconvert.kernels.steering import add_update, is_tiny, mean_square, needs_push, next_push, nudge_values
 from qconvert.kernels.tries import tries
-from qconvert.recipe import ABSENT, NOTHING, Recipe
 
 
 class Keeping(NamedTuple):
@@ -42,11 +42,11 @@ class Keeping(NamedTuple):
 
 def encode(
     dtype: str,
-    values: Recipe,
+    values: Operand,
     width: int,
     out: Bytes,
     importance: Floats | None = None,
-    update: Recipe = NOTHING,
+    update: Operand = NOTHING,
     keeping: Keeping = Keeping(),  # noqa: B008
 ) -> tuple[float, float, float]:
     """Encode `values + update` into the rows of `out`.
@@ -58,7 +58,7 @@ def encode(
 
 
 def encode_tiles(
-    dtype: str, values: Recipe, width: int, out: Bytes, importance: Floats | None, update: Recipe, keeping: Keeping
+    dtype: str, values: Operand, width: int, out: Bytes, importance: Floats | None, update: Operand, keeping: Keeping
 ) -> NDArray[np.float64]:
     """As `encode`, with the three sums for each tile."""
     shape = len(values.order), byte_size(dtype, (width,))
@@ -126,8 +126,8 @@ def _encode(
     moves: NDArray[np.int32],
     places: Floats,
     importance: Floats | None,
-    values: Recipe,
-    update: Recipe,
+    values: Operand,
+    update: Operand,
     width: int,
     keeping: Keeping,
     panel: Panel,

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import NUMPY_TYPES, Bytes, as_floats
+from qconvert.base.dtypes import NUMPY_TYPES, Bytes, as_floats
 from qconvert.kernels.jit import kernel
 
 # A value is not finite when all its exponent bits are set. A 32-bit word holds two 16-bit values.

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Bytes, Floats
+from qconvert.base.dtypes import Bytes, Floats
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import (
     LANES,
@@ -21,7 +21,7 @@ from qconvert.kernels.lanes import (
     store,
     where,
 )
-from qconvert.recipe import BF16, F16, KINDS
+from qconvert.kernels.operand import BF16, F16, KINDS
 
 
 @inline

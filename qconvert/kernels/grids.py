@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Floats, block_layout
+from qconvert.base.dtypes import Floats, block_layout
 
 SPAN = 256  # columns that the kernels take at once: one K-quant block, or eight small ones
 

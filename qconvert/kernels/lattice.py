@@ -8,9 +8,9 @@ from qconvert.kernels.floats import rounded_to
 from qconvert.kernels.jit import step
 from qconvert.kernels.lanes import LANES, absolute, fma, load, lookup, maximum, minimum, splat, store, total, where
 from qconvert.kernels.nibbles import NF4_LEVELS
+from qconvert.kernels.operand import BF16
 from qconvert.kernels.panel import Panel
 from qconvert.kernels.search import inverse, midpoints, nearest_level
-from qconvert.recipe import BF16
 
 NF4_BLOCK = 64
 _MIDPOINTS = midpoints(NF4_LEVELS)

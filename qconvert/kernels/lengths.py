@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
 from qconvert.kernels.jit import kernel
 from qconvert.kernels.lanes import LANES, fma, load, splat, total
 

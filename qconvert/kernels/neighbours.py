@@ -9,12 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Bytes, Floats
+from qconvert.base.dtypes import Bytes, Floats
 from qconvert.kernels.floats import bfloat_bits, half_bits, widened
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import LANES, Lanes, absolute, float_bits, fma, load, splat, splat_int, store, total, where
+from qconvert.kernels.operand import BF16, KINDS
 from qconvert.kernels.steering import varied
-from qconvert.recipe import BF16, KINDS
 
 Halves: TypeAlias = NDArray[np.uint16]
 

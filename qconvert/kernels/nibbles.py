@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from qconvert.dtypes import Bytes, Floats
+from qconvert.base.dtypes import Bytes, Floats
 from qconvert.kernels.floats import rounded_to
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import LANES, Lanes, load_pairs, lookup, store

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
+from qconvert.base.memory import aligned_bytes
 from qconvert.kernels.floats import from_half
 from qconvert.kernels.grids import FIELDS, OFFSET_STEP, OFFSETS, SCALE_STEP, SCALES, SPAN, Grid
 from qconvert.kernels.jit import inline, step
 from qconvert.kernels.lanes import LANES, Lanes, load, splat, to_float, transpose_square
-from qconvert.memory import aligned_bytes
 
 WORDS = 80  # room for a span of any type, in whole squares: Q8_0 takes 68
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
+from qconvert.base.memory import aligned_bytes
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import LANES, Lanes, copy_bytes, fma, has_avx512, load, splat, store
-from qconvert.memory import aligned_bytes
 
 _CACHED_VALUES = 32768  # of the right factor at a time, to stay in the second-level cache
 

@@ -8,7 +8,7 @@ sums, so the best try is the best as stored, and no second pass is needed.
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
 from qconvert.kernels.floats import from_half, half_bits
 from qconvert.kernels.grids import IQ4_LEVELS, OFFSET_STEP, OFFSETS, SCALE_STEP, SCALES, Grid
 from qconvert.kernels.jit import inline, step

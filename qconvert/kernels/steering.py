@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
 from qconvert.kernels.grids import Grid
 from qconvert.kernels.jit import inline, step
 from qconvert.kernels.lanes import LANES, absolute, fma, load, splat, store, total

@@ -9,7 +9,7 @@ from functools import cache
 
 import numpy as np
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
 
 # For types with an offset: how far inside the grid's two ends the lowest and the highest value go.
 _INSETS: dict[str, list[tuple[float, float]]] = {

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Floats
+from qconvert.base.dtypes import Floats
 from qconvert.kernels.floats import rounded_to
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import LANES, Lanes, load, lookup, splat, store, to_int, where

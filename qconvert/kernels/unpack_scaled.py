@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.dtypes import Bytes, Floats
+from qconvert.base.dtypes import Bytes, Floats
 from qconvert.kernels.floats import from_half, rounded_to
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import (

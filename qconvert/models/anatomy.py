@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from qconvert.checkpoint import text_config
+from qconvert.core.checkpoint import text_config
+from qconvert.core.tensor import Tensor
 from qconvert.models import registry
 from qconvert.models.family import Trait
 from qconvert.models.names import EMBEDDING_MODULES, Names
-from qconvert.tensor import Tensor
 
 GENERATING_CLASSES = ("CausalLM", "LMHeadModel", "ConditionalGeneration", "ImageTextToText")
 DRAFT_LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")

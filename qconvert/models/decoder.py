@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
-from qconvert import views
+from qconvert.core import views
 from qconvert.models.rope import FULL, RopeSettings
 from qconvert.models.schema import Schema
 from qconvert.models.settings import MAX_COUNT, Settings, count, flag, number, optional_size, size, unchecked

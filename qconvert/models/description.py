@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from qconvert.errors import Problem, Refusal
+from qconvert.base.errors import Problem, Refusal
+from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy, generic, registry
 from qconvert.models.family import Family, Tower
 from qconvert.models.schema import SAME_MODEL, Schema, lacking
 from qconvert.models.settings import Settings
-from qconvert.tensor import Tensor
 
 _TASK_ENDING = re.compile(r"(Text)?(For[A-Z]\w*|LMHeadModel|Model)$")
 

@@ -8,9 +8,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy
 from qconvert.models.settings import MAX_COUNT
-from qconvert.tensor import Tensor
 
 _NUMBER = re.compile(r"\.(\d{1,6})(?=\.)")
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|decoder_)?layers?|(en|de)coder_layers|depth")

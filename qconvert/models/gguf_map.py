@@ -7,11 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from qconvert import views
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
+from qconvert.core import views
+from qconvert.core.tensor import Tensor
 from qconvert.models.decoder import DecoderSettings, ExpertSettings, every
 from qconvert.models.settings import Settings
-from qconvert.tensor import Tensor
 
 Change: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -2,7 +2,7 @@
 
 import math
 
-from qconvert import views
+from qconvert.core import views
 from qconvert.models.gguf_map import GgufModel, require, unsupported
 from qconvert.models.rope import SLIDING, Rope, RopeSettings
 

@@ -4,11 +4,12 @@ import re
 from collections import defaultdict
 from collections.abc import Collection
 
+from qconvert.models.registry import BACKBONES
+
 EMBEDDING_MODULES = ("embed_tokens", "wte", "embed_in", "word_embeddings", "tok_embeddings", "embeddings")
 
 # Containers that come and go between transformers releases, between a model's classes, and in MLX.
 _CONTAINERS = frozenset(("model", "language_model", "text_model", "base_model", "multimodal_embedder", "switch_glu"))
-_BACKBONES = frozenset(("transformer", "backbone", "thinker", "bert", "roberta", "deberta", "gpt_neox"))
 _SYNONYMS = {
     "block_sparse_moe": "mlp", "switch_mlp": "experts", "router": "gate", "embed_out": "lm_head",
     "vision_embedder": "embed_vision", "gamma": "weight", "beta": "bias",
@@ -50,7 +51,7 @@ class Names:
 
     def plain(self, name: str) -> str:
         parts = [_SYNONYMS.get(part, part) for part in name.split(".") if part not in _CONTAINERS]
-        if len(parts) > 1 and (parts[0] in _BACKBONES or parts[0] == self._model_type):
+        if len(parts) > 1 and (parts[0] in BACKBONES or parts[0] == self._model_type):
             del parts[0]
         if "experts" in parts:
             parts = [_EXPERT_SYNONYMS.get(part, part) for part in parts]

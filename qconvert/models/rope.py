@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,12 @@ from qconvert.models.settings import Settings, number, optional_number, optional
 SLIDING = "sliding_attention"
 FULL = "full_attention"
 
+KEYS = ("rope_parameters", "rope_scaling", "rope_theta", "rope_local_base_freq", "partial_rotary_factor")
+
+# By the kind of layer. A model with one setting for all layers has only `FULL`.
+RopeByLayer: TypeAlias = dict[str, dict[str, Any]]
+
+_OLDER_TYPES = {"mrope": "default", "su": "longrope"}
 _ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
@@ -83,13 +89,12 @@ class RopeSettings(Settings):
 
     def rope(self, layer_type: str | None = None) -> Rope:
         """`layer_type` is for families whose sliding and full layers differ."""
-        level = self._stated_rope(layer_type)
-        values: dict[str, Any] = dict(level.values)
-        if layer_type == FULL:
-            values |= self.section("rope_scaling", Settings).values
-        if not values and (default := self.rope_parameters):
-            values = dict(default.get(layer_type) or {}) if layer_type else dict(default)
-        values.setdefault("rope_type", values.get("type", "default"))
+        level = self.section("rope_scaling" if self.values.get("rope_scaling") else "rope_parameters", Settings)
+        parameters = self.section("rope_parameters", Settings).values
+        if layer_type and parameters and not parameters.keys() & {FULL, SLIDING}:
+            raise self.invalid("rope_parameters", f"`{FULL}` and `{SLIDING}` parameters")
+        usual = {} if level.values else {"rope_parameters": self.rope_parameters}
+        values = read_rope({**self.values, **usual}).get(layer_type or FULL, {"rope_type": "default"})
         values["max_position_embeddings"] = self.max_position_embeddings
         if "rope_theta" not in values:
             values["rope_theta"] = self.rope_local_base_freq if layer_type == SLIDING else self.rope_theta
@@ -100,15 +105,6 @@ class RopeSettings(Settings):
         values.setdefault(_ORIGINAL_LENGTH, self.max_position_embeddings)
         return Rope(values, level)
 
-    def _stated_rope(self, layer_type: str | None) -> Settings:
-        is_older = self.values.get("rope_scaling") and not layer_type
-        level = self.section("rope_scaling" if is_older else "rope_parameters", Settings)
-        if level.values.keys() & {FULL, SLIDING}:
-            return level.section(layer_type or FULL, Settings)
-        if layer_type and level.values:
-            raise self.invalid("rope_parameters", f"`{FULL}` and `{SLIDING}` parameters")
-        return self.section("rope_scaling", Settings) if layer_type == FULL else level
-
 
 def without_axes(config: Mapping[str, Any]) -> dict[str, Any]:
     """The keys that turn RoPE over an image's time, height and width into plain RoPE."""
@@ -118,3 +114,55 @@ def without_axes(config: Mapping[str, Any]) -> dict[str, Any]:
             kept = {name: value for name, value in stated.items() if not name.startswith("mrope")}
             changes[key] = {name: "default" if value == "mrope" else value for name, value in kept.items()}
     return changes
+
+
+def read_rope(config: Mapping[str, Any]) -> RopeByLayer:
+    """Only what the config states, and `rope_type`."""
+    parameters, scaling = (_section(config.get(key)) for key in ("rope_parameters", "rope_scaling"))
+    if layered := _by_layer(scaling) or _by_layer(parameters):
+        rope = layered if _by_layer(scaling) else layered | {FULL: layered.get(FULL, {}) | scaling}
+    else:
+        rope = {FULL: {key: value for key, value in parameters.items() if key in KEYS or not scaling} | scaling}
+    if config.get("rope_local_base_freq"):
+        rope.setdefault(SLIDING, {"rope_theta": config["rope_local_base_freq"]})
+    for key in ("rope_theta", "partial_rotary_factor"):
+        if config.get(key) is not None:
+            rope.setdefault(FULL, {}).setdefault(key, config[key])
+    for settings in rope.values():
+        older = settings.pop("type", "default")
+        kind = str(settings.get("rope_type", older))
+        settings["rope_type"] = _OLDER_TYPES.get(kind, kind)
+    return rope
+
+
+def write_rope(config: dict[str, Any], rope: RopeByLayer) -> None:
+    """In the spellings that `config` already has."""
+    parameters = rope[FULL] if rope.keys() == {FULL} else rope
+    is_newer = bool(config.get("rope_parameters"))
+    if is_newer:
+        config["rope_parameters"] = parameters
+    if not is_newer or "rope_theta" in config or config.get("rope_scaling"):
+        config |= {"rope_scaling": None} | older_rope_keys(parameters)
+
+
+def older_rope_keys(rope: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 5 saves only `rope_parameters`. Older readers ignore that, and silently take their defaults."""
+    full, sliding = rope.get(FULL, rope), rope.get(SLIDING, {})
+    if not (isinstance(full, dict) and isinstance(sliding, dict)):
+        return {}
+    scaling = dict(full)
+    keys = {key: scaling.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in scaling}
+    if "rope_theta" in sliding:
+        keys["rope_local_base_freq"] = sliding["rope_theta"]
+    kind = scaling.get("rope_type", "default")
+    if kind != "default" or "mrope_section" in scaling:  # Ollama looks for `linear` under the oldest key only
+        keys["rope_scaling"] = scaling | ({"type": kind} if kind == "linear" else {})
+    return keys
+
+
+def _section(value: object) -> dict[str, Any]:
+    return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else {}
+
+
+def _by_layer(section: Mapping[str, Any]) -> RopeByLayer:
+    return {kind: _section(settings) for kind, settings in section.items() if isinstance(settings, dict)}

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
 
-from qconvert import views
-from qconvert.errors import Problem, fold_names, show_shape
-from qconvert.tensor import Tensor
+from qconvert.base.errors import Problem, fold_names, show_shape
+from qconvert.core import views
+from qconvert.core.tensor import Tensor
 
 Shape: TypeAlias = tuple[int, ...]
 

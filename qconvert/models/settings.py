@@ -10,7 +10,7 @@ A setting is checked when it is first read, so a job is never refused for a valu
 from collections.abc import Callable, Mapping
 from typing import Any, Generic, TypeVar, cast
 
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
 
 MAX_SIZE = 1 << 24  # of any one dimension, or of the context
 MAX_COUNT = 1024  # of layers, heads or experts; llama.cpp's own limits are no higher

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from enum import Enum, auto
 from pathlib import Path
 
-from qconvert import limits
-from qconvert.checkpoint import Checkpoint
-from qconvert.formats import sentence_modules
+from qconvert.base import limits
+from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import open_input, read_json
-from qconvert.formats.sentence_modules import Module
+from qconvert.inputs import sentence_modules
+from qconvert.inputs.sentence_modules import Module
 from qconvert.models import anatomy, registry
 from qconvert.models.family import Reranker
 from qconvert.models.settings import Settings, optional_size

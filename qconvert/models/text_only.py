@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint import Checkpoint, text_config
-from qconvert.errors import fold_names, refusal
+from qconvert.base.errors import fold_names, refusal
+from qconvert.core.checkpoint import Checkpoint, text_config
+from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy, registry, rope
-from qconvert.tensor import Tensor
 
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 _INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "quantization_config")

@@ -40,8 +40,8 @@ def main():
         return timed("kernels", dispatcher)
 
     jit.kernel = timed_kernel
-    from qconvert import executor
-    from qconvert.formats.sink import Sink
+    from qconvert.engine import executor
+    from qconvert.engine.sink import Sink
 
     os.preadv, Sink._write = timed("io", os.preadv), timed("io", Sink._write)
     executor.run = timed("run", executor.run, time.process_time)

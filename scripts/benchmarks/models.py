@@ -15,10 +15,10 @@ import transformers
 from bitsandbytes.functional import quantize_4bit
 from shapes import MODELS
 
-from qconvert.dtypes import NUMPY_TYPES, byte_size
+from qconvert.base.dtypes import NUMPY_TYPES, byte_size
+from qconvert.core.plan import Entry
+from qconvert.core.views import zeros
 from qconvert.formats.safetensors import weight_file
-from qconvert.plan import Entry
-from qconvert.views import zeros
 from tests.acceptance.test_tokenizers import gemma4, original
 from tests.support import full_size
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from bench import HERE, QCONVERT, Bench, median, remove, size_of, uncache
 from shapes import MODELS
 
-from qconvert.threads import default_threads
+from qconvert.engine.threads import default_threads
 from tests.support.references import llama_program
 
 TYPES = "f16 q8_0 q6_k q5_k_m q5_k_s q5_1 q5_0 q4_k_s q4_1 q4_0 iq4_xs iq4_nl q3_k_l q3_k_m q3_k_s q2_k".split()  # noqa: SIM905

@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 import qconvert
-from qconvert import views
+from qconvert.adapters import update_file
+from qconvert.core import views
+from qconvert.core.plan import Entry
 from qconvert.formats import gguf_writer
-from qconvert.formats.folder import open_checkpoint
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.safetensors import read_header
-from qconvert.keep import sidefile
-from qconvert.plan import Entry
+from qconvert.models.loading import open_checkpoint
 from scripts.fuzz.parsers import CHAT, as_json, save_json_files, saved
 
 GOLDEN = Path(__file__).parents[2] / "golden"
@@ -116,14 +116,14 @@ def use_update_file(data: bytes, folder: Path) -> None:
     if not (folder / "config.json").exists():
         for name, content in _merged_files().items():
             saved(content, folder / name)
-    header = _split_header(file := _merged_files()[sidefile.NAME])[0]
+    header = _split_header(file := _merged_files()[update_file.NAME])[0]
     header["__metadata__"]["tensors"] = data.decode(errors="replace")
-    saved(_with_header(json.dumps(header).encode(), file), folder / sidefile.NAME)
-    sidefile.recall_update(open_checkpoint(folder, "merged"))
+    saved(_with_header(json.dumps(header).encode(), file), folder / update_file.NAME)
+    update_file.recall_update(open_checkpoint(folder, "merged"))
 
 
 def update_file_seeds() -> list[bytes]:
-    return [_split_header(_merged_files()[sidefile.NAME])[0]["__metadata__"]["tensors"].encode()]
+    return [_split_header(_merged_files()[update_file.NAME])[0]["__metadata__"]["tensors"].encode()]
 
 
 def use_packed_model(data: bytes, folder: Path) -> None:

@@ -11,16 +11,17 @@ from tokenizers.models import BPE
 from tokenizers.pre_tokenizers import ByteLevel, Metaspace
 from tokenizers.processors import TemplateProcessing
 
-from qconvert import views
-from qconvert.bundle import modelfile
-from qconvert.dtypes import NUMPY_TYPES
-from qconvert.formats import gguf_writer
+from qconvert.base.dtypes import NUMPY_TYPES
+from qconvert.core import views
+from qconvert.core.plan import Entry
+from qconvert.formats import gguf_writer, sentencepiece_file
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.imatrix import read_imatrix
 from qconvert.formats.safetensors import read_header
-from qconvert.packings import bitsandbytes
-from qconvert.plan import Entry
-from qconvert.tokenizer import gguf_metadata, gguf_notes, read_tokenizer, sentencepiece_file, template
+from qconvert.inputs.packings import bitsandbytes
+from qconvert.inputs.tokenizer import read_tokenizer, template
+from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata, gguf_notes
+from qconvert.outputs.ollama import modelfile
 
 
 def saved(data: bytes, path: Path) -> Path:

@@ -57,8 +57,8 @@ def main():
     parser.add_argument("--replay", type=Path)
     arguments = parser.parse_args()
     target = _instrumented_targets()[arguments.target]
-    from qconvert.errors import Refusal
-    from qconvert.memory import forgetting
+    from qconvert.base.errors import Refusal
+    from qconvert.base.memory import forgetting
     from scripts.fuzz.mutate import mutate_json
 
     scratch = tempfile.TemporaryDirectory(dir="/dev/shm")

@@ -16,7 +16,7 @@ from tasks import GPT2, RUNS, TYPES, examples, general_text
 from train import base_folder, encode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from qconvert.formats.folder import open_checkpoint
+from qconvert.models.loading import open_checkpoint
 
 REPEATS = 3
 

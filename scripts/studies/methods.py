@@ -5,12 +5,12 @@ Matrices are [out, in]. Where a row is no multiple of 256, four rows are taken a
 
 import numpy as np
 
-from qconvert.dtypes import byte_size
-from qconvert.encoding import Rows
+from qconvert.base.dtypes import byte_size
+from qconvert.core.lowrank import Merged
+from qconvert.core.plan import Entry
+from qconvert.core.views import constant
+from qconvert.engine.encoding import Rows
 from qconvert.kernels.decode import decode
-from qconvert.lowrank import Merged
-from qconvert.plan import Entry
-from qconvert.views import constant
 from tests.support.ggml import ggml_encode
 
 

@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from qconvert.commands.gguf import gguf
-from qconvert.mix import OUTTYPES
+from qconvert.outputs.gguf.mix import OUTTYPES
 from tests.adapters import lab
 from tests.support import full_size, tiny
 from tests.support.converter import convert_all, quantizer_types

@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import hf_hub_download
 
 import qconvert
-from qconvert import mix
 from qconvert.formats.safetensors import read_header
+from qconvert.outputs.gguf import mix
 from tests.kernels.test_encode import SEARCHED
 from tests.support.ggml import ggml_encode, our_encode, reference_decode
 from tests.support.kept import Yardstick

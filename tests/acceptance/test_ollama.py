@@ -7,13 +7,13 @@ import pytest
 from tokenizers import Tokenizer
 
 import qconvert
-from qconvert.bundle import chat, modelfile
-from qconvert.bundle.conversation import Jinja
-from qconvert.bundle.differences import situations
-from qconvert.bundle.modelfile import Command
-from qconvert.bundle.thinking import with_switch
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
 from qconvert.formats.gguf_reader import read_gguf
+from qconvert.models.conversation import Jinja
+from qconvert.outputs.ollama import chat, modelfile
+from qconvert.outputs.ollama.differences import situations
+from qconvert.outputs.ollama.modelfile import Command
+from qconvert.outputs.ollama.thinking import with_switch
 from tests.support import ollama, tiny
 from tests.support.references import GOLDEN, llama_source
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from qconvert.publish.stage import is_cut_short
+from qconvert.engine.publish.stage import is_cut_short
 from tests.support.command_line import INPUTS, copy_inputs, spawn
 from tests.support.trees import snapshot
 

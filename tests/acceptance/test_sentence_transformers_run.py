@@ -17,8 +17,8 @@ from sentence_transformers.sentence_transformer.modules import Dense, Normalize,
 from tokenizers import Tokenizer, processors
 
 import qconvert
-from qconvert.errors import Refusal
-from qconvert.warning import ConversionWarning
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from tests.support import ollama, tiny
 from tests.support.references import relative_error
 from tests.support.retrieval import llama_scores, llama_vectors, ollama_vectors

@@ -9,8 +9,8 @@ from transformers.pytorch_utils import Conv1D
 from transformers.quantizers.base import HfQuantizer
 from transformers.quantizers.quantizers_utils import should_convert_module
 
+from qconvert.adapters.load_in_4bit import can_simulate, packed_weights
 from qconvert.commands.inputs import Inputs, open_model
-from qconvert.packings.load_in_4bit import UNRULY_MODELS, packed_weights
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,4 +66,4 @@ def test_the_layers_that_load_in_4bit_packs_in_every_architecture():
         (right if agrees else wrong).append(model_type)
     print(f"{len(right)} architectures agree, and {len(wrong)} are refused")
     assert len(right) > 200
-    assert set(wrong) <= UNRULY_MODELS
+    assert [model_type for model_type in wrong if can_simulate({"model_type": model_type})] == []

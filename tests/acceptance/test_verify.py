@@ -6,12 +6,11 @@ import sys
 import pytest
 
 import qconvert
-from qconvert import mix
+from qconvert.core.plan import Entry
 from qconvert.formats import gguf_writer
-from qconvert.formats.folder import open_checkpoint
 from qconvert.formats.gguf_reader import read_gguf
-from qconvert.outputs.gguf import mapping
-from qconvert.plan import Entry
+from qconvert.models.loading import open_checkpoint
+from qconvert.outputs.gguf import mapping, mix
 from tests.support import converter, full_size
 from tests.support.references import CACHE, ROOT, llama_source, run_llama
 from tests.support.spoil import found

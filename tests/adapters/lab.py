@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from qconvert.adapters import merge_adapters, open_adapter
 from qconvert.commands.merge import merge
-from qconvert.formats.folder import open_checkpoint
+from qconvert.models.loading import open_checkpoint
 from tests.support.references import relative_error
 
 VOCABULARY = 96

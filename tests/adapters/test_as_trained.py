@@ -15,9 +15,9 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
 import qconvert
 from qconvert.adapters import record
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from qconvert.commands.inputs import Inputs, open_model
-from qconvert.errors import Refusal
-from qconvert.warning import ConversionWarning
 from tests.support import tiny
 from tests.support.folders import DOWN, UP, WEIGHTS, write_adapter, write_base
 

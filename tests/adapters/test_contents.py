@@ -9,7 +9,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from qconvert import Refusal, gguf, merge, verify
-from qconvert.warning import ConversionWarning
+from qconvert.base.warning import ConversionWarning
 from tests.adapters.lab import (
     adapt,
     edit_config,

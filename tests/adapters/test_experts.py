@@ -6,8 +6,8 @@ import torch
 import transformers as tf
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 
-from qconvert.errors import Refusal
-from qconvert.lowrank import LowRank
+from qconvert.base.errors import Refusal
+from qconvert.core.lowrank import LowRank
 from tests.adapters.lab import TEXT, adapt, edit_config, edit_tensors, load, save_base
 
 EXPERTS, RANK = 3, 4

@@ -8,8 +8,8 @@ import transformers as tf
 from bitsandbytes.functional import dequantize_4bit
 from peft.tuners.lora.config import BdLoraConfig
 
-from qconvert.errors import Refusal
-from qconvert.lowrank import LowRank
+from qconvert.base.errors import Refusal
+from qconvert.core.lowrank import LowRank
 from tests.adapters.lab import (
     IDS,
     TEXT,

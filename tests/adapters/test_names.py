@@ -8,9 +8,9 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from qconvert.adapters import merge_adapters, open_adapter
+from qconvert.base.errors import Refusal
 from qconvert.commands.merge import merge
-from qconvert.errors import Refusal
-from qconvert.formats.folder import open_checkpoint
+from qconvert.models.loading import open_checkpoint
 from tests.adapters.lab import (
     TEXT,
     VISION,

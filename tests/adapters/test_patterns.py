@@ -5,7 +5,7 @@ from peft.utils.other import get_pattern_key
 
 from qconvert.adapters import patterns
 from qconvert.adapters.patterns import Patterns
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
 
 NAMES = st.lists(st.sampled_from(["a", "b", "a_b", "1", "11"]), min_size=1, max_size=4).map(".".join)
 KEYS = st.tuples(st.sampled_from(["", "^", ".*", "(a|b)."]), NAMES, st.sampled_from(["", "$", r"\d", "."])).map("".join)

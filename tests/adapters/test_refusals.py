@@ -11,11 +11,11 @@ from safetensors.numpy import load_file, save_file
 
 from qconvert.adapters import merge_adapters, open_adapter
 from qconvert.adapters.record import merged_adapters
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from qconvert.commands.merge import merge
 from qconvert.commands.verify import verify
-from qconvert.errors import Refusal
-from qconvert.formats.folder import open_checkpoint
-from qconvert.warning import ConversionWarning
+from qconvert.models.loading import open_checkpoint
 from tests.support.references import GOLDEN
 
 CURRENT = GOLDEN / "adapters" / "transformers-5.27.1-peft-0.22.0"

@@ -12,10 +12,10 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 import qconvert
+from qconvert.adapters.update_file import recall_update
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from qconvert.commands.inputs import Inputs, open_model
-from qconvert.errors import Refusal
-from qconvert.keep.sidefile import recall_update
-from qconvert.warning import ConversionWarning
 from tests.support.references import GOLDEN
 
 pytestmark = pytest.mark.filterwarnings("error::qconvert.warning.ConversionWarning", "ignore:.*no tokenizer files")

@@ -9,7 +9,7 @@ from qconvert.adapters import open_adapter
 from qconvert.adapters.contents import survey
 from qconvert.adapters.draft import Draft
 from qconvert.adapters.trained_config import apply_trained_config
-from qconvert.checkpoint import Checkpoint
+from qconvert.core.checkpoint import Checkpoint
 from tests.adapters.test_refusals import variant
 
 QWEN = {"rope_theta": 1e6, "sliding_window": 32768, "use_sliding_window": False, "max_window_layers": 21}

@@ -10,8 +10,8 @@ from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import save_file
 
 from qconvert.adapters import open_adapter
-from qconvert.errors import Refusal
-from qconvert.warning import ConversionWarning
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from tests.adapters.lab import TEXT, adapt, edit_config, edit_tensors, llama, load, rename, save_base
 from tests.adapters.test_experts import BOTH, EXPERTS, gpt_oss, lay_out, mixtral, qwen, train
 

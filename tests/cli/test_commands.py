@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert import mix
 from qconvert.cli import commands, options
+from qconvert.outputs.gguf import mix
 from tests.support.command_line import INPUTS, OUTPUTS, invoke, spawn
 from tests.support.references import ROOT
 from tests.support.trees import snapshot
@@ -65,7 +65,7 @@ def test_help_imports_nothing_heavy():
 def test_the_lazy_api_is_the_typed_one():
     tree = ast.parse(Path(qconvert.__file__).read_text("utf-8"))
     imports = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "qconvert" in node.module]
-    typed = {alias.name: node.module for node in imports for alias in node.names}
+    typed = {alias.name: node.module for node in imports for alias in node.names if alias.name != "VERSION"}
     assert {name: getattr(qconvert, name).__module__ for name in qconvert.__all__} == typed
     assert set(typed) < set(dir(qconvert)) and not hasattr(qconvert, "convert")
 

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import pytest
 
-from qconvert import console
-from qconvert.formats.sink import Sink
-from qconvert.formats.stored import InputFile
-from qconvert.publish import Destination
-from qconvert.publish.stage import Stage
+from qconvert.cli import console
+from qconvert.core.stored import InputFile
+from qconvert.engine.publish import Destination
+from qconvert.engine.publish.stage import Stage
+from qconvert.engine.sink import Sink
 from tests.support.command_line import INPUTS, OUTPUTS, fork, forks, invoke
 from tests.support.trees import snapshot
 

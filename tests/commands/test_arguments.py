@@ -9,9 +9,9 @@ import click
 import pytest
 
 import qconvert
+from qconvert.base.warning import warn
 from qconvert.cli import commands
 from qconvert.commands import merge
-from qconvert.warning import warn
 from tests.support.command_line import copy_inputs, fork, forks, invoke
 
 FUNCTIONS = ["merge", "dequantize", "gguf", "ollama", "verify", "inspect", "diff"]

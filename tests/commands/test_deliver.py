@@ -1,8 +1,8 @@
 import pytest
 
 import qconvert
-from qconvert import encoding
-from qconvert.warning import ConversionWarning
+from qconvert.base.warning import ConversionWarning
+from qconvert.engine import encoding
 from tests.support.references import GOLDEN
 
 SMALL_UPDATE = {"base": GOLDEN / "tiny" / "base", "adapters": [GOLDEN / "tiny" / "adapter"], "weights": [1e-4]}

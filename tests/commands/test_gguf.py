@@ -10,11 +10,11 @@ import gguf as package
 import numpy as np
 import pytest
 
+from qconvert.base.errors import Refusal
 from qconvert.commands.gguf import gguf
-from qconvert.errors import Refusal
+from qconvert.core.stored import InputFile
 from qconvert.formats.gguf_reader import read_gguf
-from qconvert.formats.stored import InputFile
-from qconvert.mix import OUTTYPES
+from qconvert.outputs.gguf.mix import OUTTYPES
 from tests.support import full_size
 from tests.support.converter import quantizer_types
 from tests.support.ggufs import package_types

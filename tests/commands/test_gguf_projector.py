@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
+from qconvert.base.errors import Refusal
 from qconvert.commands.gguf import gguf
 from qconvert.commands.merge import merge
-from qconvert.errors import Refusal
 from tests.adapters import lab
 from tests.support import tiny
 from tests.support.converter import convert_all

@@ -6,10 +6,11 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.commands.inputs import Inputs, default_output, open_model
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
+from qconvert.commands.inputs import Inputs, open_model
+from qconvert.core.stored import InputFile
 from qconvert.formats.safetensors import read_header
-from qconvert.formats.stored import InputFile
+from qconvert.outputs.naming import default_output
 from tests.support.folders import UP, WEIGHTS, update_of, write_adapter, write_base
 from tests.support.references import GOLDEN
 

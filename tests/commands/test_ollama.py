@@ -16,14 +16,14 @@ from PIL import Image
 from tokenizers import Tokenizer
 
 import qconvert
-from qconvert import views
-from qconvert.bundle import modelfile
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
+from qconvert.core import views
+from qconvert.core.plan import Entry
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.gguf_writer import weight_file
-from qconvert.plan import Entry
-from qconvert.tokenizer.sentencepiece_file import USER_DEFINED
-from tests.bundle import templates
+from qconvert.formats.sentencepiece_file import USER_DEFINED
+from qconvert.outputs.ollama import modelfile
+from tests.outputs.ollama import templates
 from tests.support import converter, ollama, tiny
 from tests.support.ggufs import write_floats
 from tests.support.references import GOLDEN, run_llama

@@ -11,14 +11,14 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
 import qconvert
-from qconvert import views
-from qconvert.bundle import modelfile, stops
+from qconvert.base.warning import ConversionWarning
+from qconvert.core import views
+from qconvert.core.plan import Entry
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.gguf_writer import weight_file
-from qconvert.plan import Entry
-from qconvert.tokenizer.sentencepiece_file import CONTROL, NORMAL
-from qconvert.warning import ConversionWarning
-from tests.bundle import templates
+from qconvert.formats.sentencepiece_file import CONTROL, NORMAL
+from qconvert.outputs.ollama import modelfile, stops
+from tests.outputs.ollama import templates
 from tests.support import ollama, tiny
 from tests.support.ggufs import write_floats
 from tests.support.references import run_llama

@@ -12,10 +12,10 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, processors
 
 import qconvert
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
 from qconvert.formats.gguf_reader import read_gguf
-from qconvert.formats.sentence_modules import module_files
-from qconvert.warning import ConversionWarning
+from qconvert.inputs.sentence_modules import module_files
 from tests.support import ollama, tiny
 from tests.support.folders import write_json
 from tests.support.references import relative_error

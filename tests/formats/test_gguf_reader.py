@@ -8,11 +8,11 @@ from gguf import GGUFValueType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
+from qconvert.base.limits import HEADER_BYTES
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
 from qconvert.formats.gguf_values import TENSOR_TYPES
 from qconvert.formats.gguf_writer import weight_file
-from qconvert.limits import HEADER_BYTES
 from tests.support.ggufs import write_hollow, write_with_package
 
 SCALARS = {

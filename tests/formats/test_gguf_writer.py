@@ -5,12 +5,12 @@ from gguf import GGUFValueType as Type
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from qconvert.errors import Refusal
+from qconvert.base.errors import Refusal
+from qconvert.core.plan import Entry
+from qconvert.core.views import constant, zeros
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.gguf_values import NUMBER_TYPES, TENSOR_TYPES
 from qconvert.formats.gguf_writer import weight_file, weight_files
-from qconvert.plan import Entry
-from qconvert.views import constant, zeros
 from tests.support.ggufs import package_values, write_floats, write_with_package
 from tests.support.references import llama_source, run_llama
 

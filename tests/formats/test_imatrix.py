@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from qconvert.base.errors import Refusal
 from qconvert.commands.gguf import gguf
-from qconvert.errors import Refusal
+from qconvert.core.views import zeros
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.imatrix import read_imatrix
-from qconvert.views import zeros
 from tests.support import tiny
 from tests.support.ggml import ggml_encode
 from tests.support.ggufs import package_types, package_values, write_with_package

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from qconvert import limits
-from qconvert.errors import Refusal
+from qconvert.base import limits
+from qconvert.base.errors import Refusal
 from qconvert.formats.json_file import read_json
 
 VALUE = {"name": "Zoë 模型", "sizes": [1, 2.5, None]}

@@ -6,8 +6,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from qconvert.base.errors import Refusal
 from qconvert.commands.inputs import Inputs, open_model
-from qconvert.errors import Refusal
 from qconvert.formats.pickled import read_pickle
 from tests.support.folders import SHARDS, WEIGHTS, update_of, write_adapter, write_base, write_json
 

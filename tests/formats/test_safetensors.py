@@ -9,11 +9,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.numpy import save
 
-from qconvert import limits, views
-from qconvert.dtypes import NUMPY_TYPES
-from qconvert.errors import Refusal
+from qconvert.base import limits
+from qconvert.base.dtypes import NUMPY_TYPES
+from qconvert.base.errors import Refusal
+from qconvert.core import views
+from qconvert.core.plan import Entry
 from qconvert.formats.safetensors import read_header, weight_file
-from qconvert.plan import Entry
 
 names = st.text(min_size=1, max_size=8)
 shapes = st.lists(st.integers(0, 4), max_size=3).map(tuple)

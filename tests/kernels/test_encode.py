@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qconvert.dtypes import BLOCK_TYPES, block_layout
+from qconvert.base.dtypes import BLOCK_TYPES, block_layout
 from qconvert.kernels.decode import decode
 from tests.support.ggml import ggml_encode, our_encode, our_encode_with_error, reference_decode
 

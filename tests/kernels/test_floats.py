@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from qconvert.dtypes import NUMPY_TYPES, as_floats
+from qconvert.base.dtypes import NUMPY_TYPES, as_floats
 from qconvert.kernels.finite import all_finite, checksum
 from qconvert.kernels.floats import narrow, widen
 

@@ -2,9 +2,9 @@
 
 import json
 
+from qconvert.core.plan import Entry
+from qconvert.core.views import zeros
 from qconvert.formats.safetensors import weight_file
-from qconvert.plan import Entry
-from qconvert.views import zeros
 from tests.support import tiny_tokenizers
 
 

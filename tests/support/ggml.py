@@ -6,9 +6,9 @@ from functools import cache
 import gguf
 import numpy as np
 
-from qconvert.dtypes import byte_size
+from qconvert.base.dtypes import byte_size
 from qconvert.kernels.encode import encode
-from qconvert.recipe import floats
+from qconvert.kernels.operand import floats
 from tests.support.references import ggml_library
 
 

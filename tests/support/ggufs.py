@@ -3,9 +3,9 @@
 import gguf
 import numpy as np
 
+from qconvert.core.plan import Entry
+from qconvert.core.views import zeros
 from qconvert.formats.gguf_writer import weight_file
-from qconvert.plan import Entry
-from qconvert.views import zeros
 
 
 def write_floats(folder, files):

@@ -6,11 +6,11 @@ import shutil
 import numpy as np
 
 import qconvert
-from qconvert.dtypes import NUMPY_TYPES
+from qconvert.base.dtypes import NUMPY_TYPES
+from qconvert.core.plan import Entry
+from qconvert.core.views import zeros
 from qconvert.formats import gguf_writer, safetensors
 from qconvert.formats.gguf_reader import read_gguf
-from qconvert.plan import Entry
-from qconvert.views import zeros
 from tests.support.references import GOLDEN
 
 BASE, ADAPTER = GOLDEN / "tiny" / "base", GOLDEN / "tiny" / "adapter"

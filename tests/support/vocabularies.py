@@ -3,7 +3,8 @@
 import json
 
 from qconvert.formats.gguf_writer import weight_file
-from qconvert.tokenizer import gguf_metadata, gguf_name, read_tokenizer
+from qconvert.inputs.tokenizer import read_tokenizer
+from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata, gguf_name
 from tests.support.references import run_llama
 
 

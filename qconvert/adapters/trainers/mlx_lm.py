@@ -3,7 +3,7 @@
 from typing import Any
 
 from qconvert.adapters import fields
-from qconvert.warning import warn
+from qconvert.base.warning import warn
 
 
 def kind(config: dict[str, Any]) -> str:

@@ -10,13 +10,13 @@ from typing import Any
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.contents import survey
-from qconvert.dtypes import float_type
-from qconvert.errors import Refusal, refusal
-from qconvert.formats.hub_files import training_folders
+from qconvert.adapters.load_in_4bit import Experts, FourBit
+from qconvert.base.dtypes import float_type
+from qconvert.base.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.yaml_file import parse_yaml
-from qconvert.packings.load_in_4bit import Experts, FourBit
-from qconvert.packings.settings import model_dtype, quantization_settings
+from qconvert.inputs.hub_files import training_folders
+from qconvert.inputs.packings.settings import model_dtype, quantization_settings
 
 _TEXT_BYTES = 1 << 20
 _TOWERS = ("vision_tower", "visual", "audio_tower", "vision_embedder", "embed_vision", "embed_audio")

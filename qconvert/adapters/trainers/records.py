@@ -6,12 +6,12 @@ from typing import Any
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.contents import Contents
-from qconvert.errors import Refusal, refusal
+from qconvert.base.errors import Refusal, refusal
+from qconvert.base.warning import warn
 from qconvert.formats.json_file import parse_object, read_json
-from qconvert.formats.rope_config import FULL, KEYS, read_rope, write_rope
 from qconvert.formats.yaml_file import parse_yaml
-from qconvert.tokenizer import files
-from qconvert.warning import warn
+from qconvert.inputs.tokenizer import files
+from qconvert.models.rope import FULL, KEYS, read_rope, write_rope
 
 _LENGTH = "max_position_embeddings"
 _ORIGINAL_LENGTH = "original_max_position_embeddings"

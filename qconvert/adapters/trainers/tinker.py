@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qconvert.adapters.edits import Lora
-from qconvert.adapters.factors import total
-from qconvert.tensor import Tensor
+from qconvert.core.factors import total
+from qconvert.core.tensor import Tensor
 
 # The head is `unembed_tokens`. For a tied base, `build_lora_adapter` renames it `embed_tokens`, which it is not: it
 # keeps a linear layer's `lora_A`, where PEFT gives an embedding `lora_embedding_A`.

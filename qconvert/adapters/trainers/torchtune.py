@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert import views
 from qconvert.adapters.edits import Lora
-from qconvert.formats.location import Location
-from qconvert.tensor import Tensor
-from qconvert.warning import warn
+from qconvert.base.warning import warn
+from qconvert.core import views
+from qconvert.core.tensor import Tensor
+from qconvert.inputs.location import Location
 
 _OWN_FORMAT = re.compile(r"adapter_(model|[0-9]+)\.pt")  # the same adapter under torchtune's names, for resuming
 _EPOCH = re.compile(r"epoch_[0-9]+")

@@ -1,11 +1,14 @@
 """Gemma 2, and Gemma 3 with its SigLIP tower."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
-from qconvert import views
+from qconvert.core import views
+from qconvert.core.checkpoint import text_config
 from qconvert.models import decoder, gguf_map, gguf_rope
 from qconvert.models.decoder import DecoderSettings
-from qconvert.models.family import Architecture, Family, Tower, Trait
+from qconvert.models.family import Architecture, Family, Quirk, Tower, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import FULL, SLIDING
 from qconvert.models.schema import Schema
@@ -173,19 +176,52 @@ def _vision_to_gguf(settings: SiglipSettings, model: GgufModel) -> None:
     model.float_types["mm.input_projection.weight"] = ("F32", "F16")  # ggml copies it to transpose it
 
 
+def _ollama_keys(stated: Callable[[str], float | None]) -> dict[str, float | None]:
+    base = stated("rope.freq_base_swa")
+    return {} if base == 1e4 else {"rope.local.freq_base": base}  # which it assumes
+
+
+def _amend_config(config: dict[str, Any]) -> None:
+    """Ollama's importer knows the released depths, and looks at the top level for any other's heads."""
+    text = text_config(config)
+    if text.get("num_hidden_layers") not in (34, 48, 62):
+        config |= {key: text[key] for key in ("num_attention_heads", "num_key_value_heads") if key in text}
+
+
 _VISION = Tower(
     sense="vision", settings=SiglipSettings, schema=_vision_schema, gguf_names=_VISION_NAMES, to_gguf=_vision_to_gguf
 )
 _NORMS = tuple(gguf_map.SANDWICH_NAMES.values())
-_GEMMA2 = Architecture(name="gemma2", norms=_NORMS, sliding_period=2, always_ties=True)
-_GEMMA3 = Architecture(name="gemma3", norms=_NORMS, sliding_period=6, head_norms=True)
+_GEMMA2 = Architecture(
+    name="gemma2",
+    norms=_NORMS,
+    sliding_period=2,
+    always_ties=True,
+    quirks=(Quirk.OLLAMA_CUTS_UP_RUNS, Quirk.OLLAMA_CONVERTS_ADAPTERS),
+)
+_GEMMA3 = Architecture(
+    name="gemma3",
+    norms=_NORMS,
+    sliding_period=6,
+    head_norms=True,
+    quirks=(
+        Quirk.OLLAMA_OWN_ENGINE,
+        Quirk.OLLAMA_IGNORES_YARN_FACTOR,
+        Quirk.OLLAMA_IGNORES_SLIDING_PERIOD,
+        Quirk.OLLAMA_READS_EOT,
+        Quirk.OLLAMA_CUTS_UP_RUNS,
+        Quirk.OLLAMA_CANNOT_EMBED,
+    ),
+    ollama_keys=_ollama_keys,
+)
+_TRAITS = (Trait.TIES_HEAD, Trait.NEEDS_BOS, Trait.OVERFLOWS_FLOAT16, Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX)
 
 FAMILIES = [
     Family(
         name="Gemma 2",
         model_type="gemma2",
         causal_lm="Gemma2ForCausalLM",
-        traits=(Trait.TIES_HEAD,),
+        traits=_TRAITS,
         settings=Gemma2Settings,
         schema=_schema,
         architecture=_GEMMA2,
@@ -197,12 +233,13 @@ FAMILIES = [
         model_type="gemma3_text",
         wrappers=("gemma3",),
         causal_lm="Gemma3ForCausalLM",
-        traits=(Trait.TIES_HEAD,),
+        traits=(*_TRAITS, Trait.SCALES_EMBEDDING),
         settings=Gemma3Settings,
         schema=_schema,
         architecture=_GEMMA3,
         gguf_names=gguf_map.SANDWICH_NAMES,
         to_gguf=_gemma3_to_gguf,
         towers=(_VISION,),
+        amend_config=_amend_config,
     ),
 ]

@@ -1,19 +1,21 @@
 """Gemma 4: dense, with per-layer embeddings and shared keys and values (E2B, E4B), with experts, and its towers."""
 
+import json
 from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 
-from qconvert import views
+from qconvert.core import views
+from qconvert.core.tensor import Tensor
 from qconvert.models import decoder, gguf_map, gguf_rope
+from qconvert.models.conversation import BLANKS, Conversation, Jinja
 from qconvert.models.decoder import MAX_HEAD_SIZE, Attention, DecoderSettings, ExpertSettings
-from qconvert.models.family import Architecture, Family, Tower, Trait
+from qconvert.models.family import Architecture, Family, Quirk, Renderer, Tower, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import FULL, SLIDING
 from qconvert.models.schema import Schema
 from qconvert.models.settings import Settings, count, flag, number, optional_number, optional_size, size, unchecked
-from qconvert.tensor import Tensor
 
 
 class Gemma4Settings(DecoderSettings, ExpertSettings):
@@ -389,12 +391,50 @@ def _finite_vector(scalar: Tensor) -> Tensor:
     return views.mapped(views.reshape(scalar, (1,)), lambda values: np.clip(values, -largest, largest))
 
 
+_QUOTE = '<|"|>'
+
+
+def _rendered_value(value: object) -> str:
+    if isinstance(value, dict):
+        return "{" + ",".join(f"{key}:{_rendered_value(item)}" for key, item in sorted(value.items())) + "}"
+    return _QUOTE + value + _QUOTE if isinstance(value, str) else json.dumps(value)
+
+
+def _render(no_thought: str, _: Jinja, conversation: Conversation) -> str:
+    think = conversation.think is not False
+    system = "<|think|>\n" * think + conversation.system.strip(BLANKS)
+    for tool in conversation.tools:
+        schema = _rendered_value({key: value for key, value in tool["function"].items() if key != "name"})
+        for name in ("object", "string"):
+            schema = schema.replace(_rendered_value(name), _rendered_value(name.upper()))
+        system += f"<|tool>declaration:{tool['function']['name']}{schema}<tool|>"
+    prompt = "<bos>" + f"<|turn>system\n{system}<turn|>\n" * bool(system)
+    previous, is_calling = "", False
+    for index, message in list(enumerate(conversation.messages))[bool(conversation.system) :]:
+        if message.role == "tool":
+            continue
+        if not previous == message.role == "assistant":
+            prompt += f"<|turn>{message.role.replace('assistant', 'model')}\n"
+        if message.thinking and message.calls and index > conversation.last_question:
+            prompt += f"<|channel>thought\n{message.thinking}\n<channel|>"
+        prompt += "".join(f"<|tool_call>call:{c.name}{_rendered_value(c.arguments)}<tool_call|>" for c in message.calls)
+        for result in conversation.messages[index + 1 :][: len(message.calls)]:
+            name = result.answers.name if result.answers else "unknown"
+            prompt += f"<|tool_response>response:{name}{_rendered_value({'value': result.text})}<tool_response|>"
+        prompt += message.text.strip(BLANKS) + "<turn|>\n" if message.text else ""
+        previous, is_calling = message.role, bool(message.calls)
+    return prompt if is_calling else prompt + "<|turn>model\n" + no_thought * (not think)
+
+
+_PARSERS = {True: "gemma4", False: "gemma4-no-thinking"}
+_TOOL_LIMIT = "the Gemma 4 renderer takes a tool's result as one string, and drops a parameter's `nullable`"
+
 GEMMA4 = Family(
     name="Gemma 4",
     model_type="gemma4_text",
     wrappers=("gemma4",),
     causal_lm="Gemma4ForCausalLM",
-    traits=(Trait.TIES_HEAD,),
+    traits=(Trait.TIES_HEAD, Trait.NEEDS_BOS, Trait.OVERFLOWS_FLOAT16),
     settings=Gemma4Settings,
     schema=_schema,
     architecture=Architecture(
@@ -409,6 +449,28 @@ GEMMA4 = Family(
         head_norms=True,
         optional_values=True,
         dense_beside_experts=True,
+        merges_pieces=True,
+        visible_tokens=(
+            "<|channel>",
+            "<channel|>",
+            "<|tool_call>",
+            "<tool_call|>",
+            "<|tool_response>",
+            "<tool_response|>",
+            _QUOTE,
+        ),
+        quirks=(
+            Quirk.OLLAMA_OWN_ENGINE,
+            Quirk.OLLAMA_LOADS_NO_PROJECTOR,
+            Quirk.OLLAMA_FORCES_RENDERER,
+            Quirk.OLLAMA_READS_EOT,
+            Quirk.OLLAMA_CUTS_UP_RUNS,
+            Quirk.OLLAMA_CANNOT_EMBED,
+        ),
+        renderers=(
+            Renderer("gemma4-small", _PARSERS, partial(_render, ""), _TOOL_LIMIT),
+            Renderer("gemma4-large", _PARSERS, partial(_render, "<|channel>thought\n<channel|>"), _TOOL_LIMIT),
+        ),
     ),
     gguf_names=_GGUF_NAMES,
     to_gguf=_to_gguf,

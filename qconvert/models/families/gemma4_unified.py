@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from qconvert import views
+from qconvert.core import views
 from qconvert.models import gguf_map
 from qconvert.models.families.gemma4 import GEMMA4, Gemma4Settings
 from qconvert.models.family import Tower

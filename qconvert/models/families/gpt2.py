@@ -1,6 +1,6 @@
 """GPT-2, whose `Conv1D` layers store their matrices as [in, out]."""
 
-from qconvert import views
+from qconvert.core import views
 from qconvert.models import decoder, gguf_map
 from qconvert.models.family import Architecture, Family, Trait
 from qconvert.models.gguf_map import GgufModel
@@ -82,7 +82,7 @@ FAMILIES = [
         name="GPT-2",
         model_type="gpt2",
         causal_lm="GPT2LMHeadModel",
-        traits=(Trait.TIES_HEAD,),
+        traits=(Trait.TIES_HEAD, Trait.HAS_CONV1D),
         settings=Gpt2Settings,
         schema=_schema,
         architecture=Architecture(name="gpt2", keys=("attention.layer_norm_epsilon",), has_gate=False, fused_qkv=True),

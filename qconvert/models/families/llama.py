@@ -2,7 +2,7 @@
 
 from qconvert.models import decoder, gguf_map, gguf_rope
 from qconvert.models.decoder import DecoderSettings
-from qconvert.models.family import Architecture, Family
+from qconvert.models.family import Architecture, Family, Quirk, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.schema import Schema
 from qconvert.models.settings import flag
@@ -36,9 +36,15 @@ LLAMA = Family(
     name="Llama",
     model_type="llama",
     causal_lm="LlamaForCausalLM",
+    traits=(Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX),
     settings=LlamaSettings,
     schema=schema,
-    architecture=Architecture(name="llama", may_attend_both_ways=True),
+    architecture=Architecture(
+        name="llama",
+        may_attend_both_ways=True,
+        is_70b=lambda layers, heads, kv_heads: layers == 80 and heads != kv_heads,
+        quirks=(Quirk.IGNORES_WINDOW, Quirk.OLLAMA_LOADS_ONE_ROPE_TABLE, Quirk.OLLAMA_CONVERTS_ADAPTERS),
+    ),
     to_gguf=to_gguf,
 )
 FAMILIES = [LLAMA]

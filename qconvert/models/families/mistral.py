@@ -1,11 +1,12 @@
 """Mistral, Ministral, Mixtral and Mistral 3: Llama with a sliding window and no biases."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from qconvert.models import decoder, gguf_map
 from qconvert.models.decoder import DecoderSettings, ExpertSettings
 from qconvert.models.families import llama
-from qconvert.models.family import Architecture, Family, Trait
+from qconvert.models.family import Architecture, Family, Quirk, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import Rope
 from qconvert.models.schema import Schema
@@ -75,12 +76,32 @@ def _ministral3_to_gguf(settings: Ministral3Settings, model: GgufModel) -> None:
     _to_gguf(settings, model)
 
 
-_MISTRAL3 = Architecture(name="mistral3", may_attend_both_ways=True)
+def _ollama_keys(stated: Callable[[str], float | None]) -> dict[str, float | None]:
+    """Without these, Ollama 0.24 runs Ministral 3 with its attention scaled wrongly. Later releases take either."""
+    if not stated("rope.scaling.original_context_length"):
+        return {}
+    multiplier = stated("rope.scaling.yarn_log_multiplier")
+    return {
+        "rope.scaling.mscale_all_dim": multiplier,
+        "rope.scaling.beta_fast": stated("rope.scaling.yarn_beta_fast"),
+        "rope.scaling.beta_slow": stated("rope.scaling.yarn_beta_slow"),
+        "rope.scaling_beta": stated("attention.temperature_scale"),
+        "rope.scaling.mscale": 1.0 if multiplier else None,  # as llama.cpp assumes
+    }
+
+
+_MISTRAL3 = Architecture(
+    name="mistral3",
+    may_attend_both_ways=True,
+    quirks=(Quirk.IGNORES_WINDOW, Quirk.OLLAMA_OWN_ENGINE),
+    ollama_keys=_ollama_keys,
+)
 
 MISTRAL = Family(
     name="Mistral",
     model_type="mistral",
     causal_lm="MistralForCausalLM",
+    traits=(Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX),
     settings=MistralSettings,
     schema=_schema,
     architecture=llama.LLAMA.architecture,
@@ -90,6 +111,7 @@ MIXTRAL = Family(
     name="Mixtral",
     model_type="mixtral",
     causal_lm="MixtralForCausalLM",
+    traits=(Trait.HAS_OLDER_READERS, Trait.HAD_LINEAR_EXPERTS),
     settings=MixtralSettings,
     schema=_mixtral_schema,
     architecture=llama.LLAMA.architecture,
@@ -106,7 +128,7 @@ MINISTRAL3 = Family(
 )
 FAMILIES = [
     MISTRAL,
-    replace(MISTRAL, model_type="ministral", causal_lm="MinistralForCausalLM"),
+    replace(MISTRAL, model_type="ministral", causal_lm="MinistralForCausalLM", traits=()),
     MIXTRAL,
     MINISTRAL3,
     # The multimodal wrapper holds either language model.

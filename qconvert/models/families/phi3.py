@@ -2,7 +2,7 @@
 
 from qconvert.models import decoder, gguf_map, gguf_rope
 from qconvert.models.decoder import DecoderSettings
-from qconvert.models.family import Architecture, Family
+from qconvert.models.family import Architecture, Family, Quirk, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import Rope
 from qconvert.models.schema import Schema
@@ -20,7 +20,7 @@ class Phi3Settings(DecoderSettings):
 
     def rope(self, layer_type: str | None = None) -> Rope:
         rope = super().rope(layer_type)
-        has_earlier_name = rope.rope_type in ("su", "yarn")
+        has_earlier_name = rope.rope_type == "yarn"
         return rope.view(Rope, {"rope_type": "longrope"}) if has_earlier_name else rope
 
 
@@ -50,9 +50,10 @@ FAMILIES = [
         name="Phi-3",
         model_type="phi3",
         causal_lm="Phi3ForCausalLM",
+        traits=(Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX),
         settings=Phi3Settings,
         schema=_schema,
-        architecture=Architecture(name="phi3", has_gate=False, fused_gate=True),
+        architecture=Architecture(name="phi3", has_gate=False, fused_gate=True, quirks=(Quirk.IGNORES_WINDOW,)),
         gguf_names={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
         to_gguf=_to_gguf,
     )

@@ -2,7 +2,7 @@
 
 from qconvert.models import decoder, gguf_map, gguf_rope
 from qconvert.models.decoder import DecoderSettings, ExpertSettings
-from qconvert.models.family import Architecture, Family, Reranker
+from qconvert.models.family import Architecture, Family, Quirk, Reranker, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import SLIDING
 from qconvert.models.schema import Schema
@@ -102,24 +102,38 @@ _RERANKER_PROMPT = (
     "<Query>: {query}\n<Document>: {document}<|im_end|>\n"
     "<|im_start|>assistant\n<think>\n\n</think>\n\n"
 )
+_QWEN3_QUIRKS = (Quirk.IGNORES_WINDOW, Quirk.OLLAMA_OWN_ENGINE, Quirk.OLLAMA_IGNORES_YARN_FACTOR)
 
 FAMILIES = [
     Family(
         name="Qwen2",
         model_type="qwen2",
         causal_lm="Qwen2ForCausalLM",
+        traits=(Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX),
         settings=Qwen2Settings,
         schema=_qwen2_schema,
-        architecture=Architecture(name="qwen2", may_attend_both_ways=True),
+        architecture=Architecture(
+            name="qwen2",
+            may_attend_both_ways=True,
+            is_70b=lambda layers, heads, kv_heads: layers == 80,
+            quirks=(Quirk.IGNORES_WINDOW, Quirk.OLLAMA_CANNOT_EMBED),
+        ),
         to_gguf=_qwen2_to_gguf,
     ),
     Family(
         name="Qwen3",
         model_type="qwen3",
         causal_lm="Qwen3ForCausalLM",
+        traits=(Trait.HAS_OLDER_READERS, Trait.SAME_IN_MLX),
         settings=Qwen3Settings,
         schema=_qwen3_schema,
-        architecture=Architecture(name="qwen3", head_norms=True, has_rank_head=True, may_attend_both_ways=True),
+        architecture=Architecture(
+            name="qwen3",
+            head_norms=True,
+            has_rank_head=True,
+            may_attend_both_ways=True,
+            quirks=(*_QWEN3_QUIRKS, Quirk.OLLAMA_POOLS),
+        ),
         to_gguf=_qwen3_to_gguf,
         reranker=Reranker(r"qwen3[-_ ]reranker", _RERANKER_PROMPT),
     ),
@@ -127,9 +141,10 @@ FAMILIES = [
         name="Qwen3-MoE",
         model_type="qwen3_moe",
         causal_lm="Qwen3MoeForCausalLM",
+        traits=(Trait.HAS_OLDER_READERS, Trait.HAD_LINEAR_EXPERTS),
         settings=Qwen3MoeSettings,
         schema=_qwen3_schema,
-        architecture=Architecture(name="qwen3moe", head_norms=True, may_attend_both_ways=True),
+        architecture=Architecture(name="qwen3moe", head_norms=True, may_attend_both_ways=True, quirks=_QWEN3_QUIRKS),
         to_gguf=_qwen3_moe_to_gguf,
     ),
 ]

@@ -1,21 +1,25 @@
 """Qwen3.5, dense and with experts: gated delta-rule layers, full attention at intervals, and a vision tower."""
 
+import hashlib
 import math
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from qconvert import views
+from qconvert.core import views
 from qconvert.models import decoder, gguf_map, gguf_rope
+from qconvert.models.conversation import BLANKS, TOOLS, Conversation, Jinja, Message
 from qconvert.models.decoder import MAX_HEAD_SIZE, DecoderSettings, ExpertSettings
-from qconvert.models.family import Architecture, Family, Tower, Trait
+from qconvert.models.family import Architecture, Family, Quirk, Renderer, Tower, Trait
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.rope import Rope
 from qconvert.models.schema import Schema
 from qconvert.models.settings import Settings, count, optional_number, optional_size, size, unchecked
 
 _USUAL_INTERVAL = 4
+# Of the declarations of the probe tools with the instructions around them, which are Qwen's text and not ours to copy.
+_TOOLS_SHA256 = "7db896b56b76798925888db634dcaecad9d1edf37730b77c99d78b3ac18a886c"
 
 
 class Qwen35Settings(DecoderSettings):
@@ -232,6 +236,48 @@ def _vision_to_gguf(settings: VisionSettings, model: GgufModel) -> None:
         model.tensors[name] = views.reshape(rows, (settings.hidden_size, 3, patch, patch))
 
 
+def _declared_tools(jinja: Jinja) -> str:
+    prompt = jinja(Conversation((Message("user", "?"),), TOOLS)) or ""
+    block = prompt.removeprefix("<|im_start|>system\n").partition("<|im_end|>")[0]
+    is_same = hashlib.sha256(block.encode(errors="replace")).hexdigest() == _TOOLS_SHA256
+    return block if is_same else "(the renderer's own declarations and instructions)"
+
+
+def _render(jinja: Jinja, conversation: Conversation) -> str | None:
+    if conversation.tools not in ((), TOOLS):
+        return None
+    messages, think = conversation.messages, conversation.think is not False
+    system = [_declared_tools(jinja)] if conversation.tools else []
+    system += [conversation.system.strip(BLANKS)] if conversation.system else []
+    turns = [("system", "\n\n".join(system))] if system else []
+    for index, message in list(enumerate(messages))[bool(conversation.system) :]:
+        role, text = message.role, message.text.strip(BLANKS)
+        calls = "\n".join(
+            f"<tool_call>\n<function={call.name}>\n"
+            + "".join(f"<parameter={name}>\n{value}\n</parameter>\n" for name, value in call.arguments.items())
+            + "</function>\n</tool_call>"
+            for call in message.calls
+        )
+        text = "\n\n".join(filter(None, (text, calls)))
+        if role == "assistant" and think and index > conversation.last_question:
+            text = f"<think>\n{message.thinking.strip(BLANKS)}\n</think>\n\n{text}"
+        if role == "tool":
+            earlier = turns.pop()[1] + "\n" if index and messages[index - 1].role == "tool" else ""
+            role, text = "user", f"{earlier}<tool_response>\n{text}\n</tool_response>"
+        turns.append((role, text))
+    if messages[-1].role != "assistant":
+        turns.append(("assistant", "<think>\n" if think else "<think>\n\n</think>\n\n"))
+    return "<|im_end|>\n".join(f"<|im_start|>{role}\n{text}" for role, text in turns)
+
+
+# It thinks unless a request says otherwise, whatever the parser.
+_RENDERER = Renderer(
+    "qwen3.5",
+    {True: "qwen3.5"},
+    _render,
+    "the `qwen3.5` renderer puts a tool's `required` before its `properties` and escapes `<`, `>` and `&` in it; "
+    "in earlier calls it writes `true` and `null` for `True` and `None`, and lists and objects without spaces",
+)
 _VISION = Tower(
     sense="vision", settings=VisionSettings, schema=_vision_schema, gguf_names=_VISION_NAMES, to_gguf=_vision_to_gguf
 )
@@ -245,6 +291,11 @@ _ARCHITECTURE = Architecture(
     head_norms=True,
     gated_query=True,
     recurrent_period=_USUAL_INTERVAL,
+    quirks=(
+        Quirk.OLLAMA_OWN_ENGINE, Quirk.OLLAMA_IGNORES_YARN_FACTOR, Quirk.OLLAMA_LOADS_NO_PROJECTOR,
+        Quirk.OLLAMA_LOADS_NO_DRAFT_LAYER, Quirk.OLLAMA_CANNOT_EMBED,
+    ),
+    renderers=(_RENDERER,),
 )  # fmt: skip
 
 FAMILIES = [

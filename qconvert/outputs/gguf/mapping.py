@@ -3,10 +3,11 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import fold_names, refusal, refuse_errors
+from qconvert.base.errors import fold_names, refusal, refuse_errors
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.lowrank import LowRank
+from qconvert.core.tensor import Tensor, same_values
 from qconvert.formats.json_file import read_json
-from qconvert.lowrank import LowRank
 from qconvert.models import anatomy, gguf_map, registry, text_only
 from qconvert.models.description import Description, describe, has_own_code
 from qconvert.models.family import Family
@@ -15,7 +16,6 @@ from qconvert.models.schema import Schema
 from qconvert.models.settings import Settings, unchecked
 from qconvert.models.task import read_task
 from qconvert.outputs.gguf import pooled
-from qconvert.tensor import Tensor, same_values
 
 _OTHER_ROUTE = (
     "run `qconvert merge` with the same inputs, then llama.cpp's `convert_hf_to_gguf.py` on the merged folder"

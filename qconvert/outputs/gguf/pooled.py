@@ -6,16 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from qconvert import views
-from qconvert.checkpoint import Checkpoint
-from qconvert.errors import Refusal, fold_names, refusal, show_shape
+from qconvert.base.errors import Refusal, fold_names, refusal, show_shape
+from qconvert.core import views
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.tensor import Tensor
+from qconvert.inputs.tokenizer import load_tokenizer
 from qconvert.models.family import Architecture
 from qconvert.models.gguf_map import GgufModel
 from qconvert.models.schema import lacking
 from qconvert.models.settings import Settings
 from qconvert.models.task import Kind, Task
-from qconvert.tensor import Tensor
-from qconvert.tokenizer import load_tokenizer
 
 MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # `llama_pooling_type`
 

@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from qconvert.checkpoint import Checkpoint
+from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import read_json
+from qconvert.inputs.tokenizer import Tokenizer, files
 from qconvert.models.settings import Settings
 from qconvert.models.task import Kind, Task, known_reranker, read_task
-from qconvert.outputs.gguf import pooled
-from qconvert.tokenizer import Tokenizer, files, framing
-from qconvert.tokenizer.framing import DOCUMENT, QUERY, Frame
-from qconvert.tokenizer.gguf_fields import forces_bos
+from qconvert.outputs.gguf import framing, pooled
+from qconvert.outputs.gguf.framing import DOCUMENT, QUERY, Frame
+from qconvert.outputs.gguf.tokenizer_keys import forces_bos
 
 _TEXT = "{text}"
 _PAIR = (("query", QUERY), ("document", DOCUMENT))
@@ -106,7 +106,7 @@ def _processing(task: Task, step: str) -> Settings:
 
 def _render(task: Task, tokenizer: Tokenizer, prompt: str, turns: Sequence[tuple[str, str]], purpose: str = "") -> str:
     """`purpose` is the variable `task`, which `encode_query` and `encode_document` give the template."""
-    from qconvert.tokenizer.template import render
+    from qconvert.inputs.tokenizer.template import render
 
     variables = dict(_processing(task, "chat_template").values)
     chosen = str(variables.pop("chat_template", None) or "default")  # a template's name, or else its text

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, limits, units, working memory and the table of storage types."""

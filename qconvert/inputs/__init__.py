@@ -1,0 +1,1 @@
+"""Folders, the hub, packings and tokenizers: all give a `Checkpoint`."""

@@ -1,0 +1,50 @@
+"""Which of a repository's files are downloaded when it is opened: those that are read or copied by their paths.
+
+A model's own weights, and any file that matters only by its name, are not among them.
+"""
+
+import re
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+from pathlib import Path, PurePosixPath
+
+from qconvert.base.errors import Refusal
+from qconvert.inputs import sentence_modules
+from qconvert.inputs.location import run_folder
+from qconvert.inputs.tokenizer import files
+
+_MODEL = (
+    "config.json", "adapter_config.json", "generation_config.json", "args.json",
+    "model.safetensors.index.json", "pytorch_model.bin.index.json",
+    "processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json",
+    "value_head.safetensors", "value_head.bin", "qconvert.update",
+    "README.md", "LICEN[SC]E", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md",
+    sentence_modules.MODULES, sentence_modules.SETTINGS, sentence_modules.BACKBONE_SETTINGS,
+    *files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS, *files.SETTINGS_FILES, *files.TEMPLATE_FILES,
+)  # fmt: skip
+_TRAINING_RECORDS = ("*.yaml", "*.yml")
+_EPOCH = re.compile(r"epoch_[0-9]+")  # torchtune saves its recipe in the folder above these
+
+
+def training_folders(adapter: Path) -> list[Path]:
+    """The adapter's folder, and its run's."""
+    run = adapter.parent if _EPOCH.fullmatch(adapter.name) else run_folder(adapter)
+    return [adapter, run] if run else [adapter]
+
+
+def download_side_files(names: Collection[str], download: Callable[[str], Path], *, of_training: bool) -> None:
+    """Of one folder, which holds `names`. Some files say which others are needed."""
+
+    def take(patterns: Iterable[str]) -> dict[str, Path]:
+        matches = (name for pattern in patterns for name in names if PurePosixPath("/", name).match("/" + pattern))
+        return {name: download(name) for name in sorted(matches)}
+
+    paths = take((*_MODEL, *_TRAINING_RECORDS) if of_training else _MODEL)
+    # A custom architecture's code is copied to a merged folder. It is never run.
+    if any(b'"auto_map"' in path.read_bytes() for name, path in paths.items() if name.endswith("config.json")):
+        take(["*.py"])
+    patterns = []
+    if listing := paths.get(sentence_modules.MODULES):
+        with suppress(Refusal):  # a damaged list is reported by whoever needs it
+            patterns = sentence_modules.module_patterns(listing)
+    take(patterns)

@@ -1,0 +1,94 @@
+"""compressed-tensors, as llm-compressor writes it: (code - zero point) * `weight_scale`.
+
+weight_packed       I32 [out, in * bits / 32], with half the range added to each code, and
+weight_shape        [out, in]; or else
+weight              I8 or E4M3 [out, in]
+weight_zero_point   if asymmetric; beside packed codes it is packed too, along the outputs
+weight_g_idx        with act-order, each column's group
+"""
+
+from typing import Any
+
+from qconvert.base.dtypes import Floats
+from qconvert.base.errors import show_shape
+from qconvert.base.memory import recent
+from qconvert.core import views
+from qconvert.core.stored import Stored
+from qconvert.core.tensor import Tensor
+from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
+from qconvert.inputs.packings.scaled import Formula, PackedRows, Scheme, ceil_div, scale_dtype, scale_grid, split_words
+from qconvert.inputs.packings.settings import quantization_method, quantization_settings
+
+_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense", None)
+
+
+def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
+    if quantization_method(config) != "compressed-tensors":  # the names alone do not tell its formats apart
+        return {}
+    schemes = _schemes(quantization_settings(config))
+    return {
+        name: _weight(name, stored, config, schemes)
+        for name in (m + ".weight" for m in modules_with(stored, ".weight_scale"))
+    }
+
+
+def _schemes(settings: dict[str, Any]) -> list[dict[str, Any]]:
+    """The config's ways to quantize weights, all of which must be ones that are decoded here."""
+    if settings.get("transform_config"):
+        raise unsupported("compressed-tensors with a `transform_config`, which rotates weights and activations")
+    groups = [_object(group) for group in _object(settings.get("config_groups")).values()]
+    for part in (settings, _object(settings.get("sparsity_config")), *groups):
+        if part.get("format") not in _FORMATS:
+            raise unsupported(f"compressed-tensors' `{part['format']}` format")
+    schemes = [scheme for group in groups if (scheme := _object(group.get("weights")))]
+    for scheme in schemes:
+        if (kind := (scheme.get("type"), scheme.get("num_bits"))) not in (("int", 4), ("int", 8), ("float", 8)):
+            raise unsupported(f"compressed-tensors' {kind[1]}-bit `{kind[0]}` weights")
+    return schemes
+
+
+def _object(value: object) -> dict[str, Any]:
+    return value if isinstance(value, dict) else {}
+
+
+def _weight(name: str, stored: dict[str, Stored], config: dict[str, Any], schemes: list[dict[str, Any]]) -> Tensor:
+    formula: Formula
+    if is_packed := name + "_packed" in stored:
+        codes = claim(stored, name, name + "_packed", ["I32"])
+        expect(name, sizes := claim(stored, name, name + "_shape", ["I64", "I32"]), [2])
+        shape, formula = sizes.load().tolist(), "zero point"
+        bits = 4 if codes.width == ceil_div(shape[1], 8) else 8
+    else:
+        codes = claim(stored, name, name, ["I8", "F8_E4M3"])
+        shape, bits, formula = codes.shape, 8, "signed" if codes.dtype == "I8" else "e4m3"
+    kind = ("float" if formula == "e4m3" else "int", bits)
+    if not (fitting := [scheme for scheme in schemes if (scheme["type"], scheme["num_bits"]) == kind]):
+        raise damaged(name, "fits no scheme in the config", found=f"{bits}-bit {kind[0]}")
+    blocks = [scheme.get("block_structure") or [1, scheme.get("group_size")] for scheme in fitting]
+    is_asymmetric = all(scheme.get("symmetric") is False for scheme in fitting)
+    is_reordered = all(scheme.get("actorder") in ("group", "dynamic", True) for scheme in fitting)
+    scales, height, group = scale_grid(name, shape, claim(stored, name, name + "_scale"), blocks)
+    order = claim(stored, name, name + "_g_idx", ["I32"]) if is_reordered or name + "_g_idx" in stored else None
+    middle = 1 << (bits - 1) if is_packed else 0
+    zeros: Tensor | float = middle
+    if formula != "e4m3" and (is_asymmetric or name + "_zero_point" in stored):
+        zeros = _zero_points(name, claim(stored, name, name + "_zero_point", ["I32", "I8"]), scales, bits, middle)
+    packing = "compressed-tensors " + ("fp8" if formula == "e4m3" else f"int{bits}")
+    scheme = Scheme(packing, scale_dtype(scales, config), bits, formula, group, order)
+    return PackedRows(name, shape, scheme, codes, scales, zeros, height)
+
+
+def _zero_points(name: str, zeros: Stored, scales: Tensor, bits: int, middle: int) -> Tensor:
+    """In the shape of `scales`, and counted from the same origin as the codes."""
+    if zeros.dtype == "I8":
+        if zeros.size != scales.size:
+            raise damaged(
+                name, "has not one zero point for each scale", show_shape(scales.shape), show_shape(zeros.shape)
+            )
+        return views.mapped(views.reshape(zeros, scales.shape), lambda values: values + middle)
+    expect(name, zeros, (ceil_div(scales.rows * bits, 32), scales.width))
+
+    def fill(start: int, out: Floats) -> None:
+        out[:] = recent(zeros, lambda: split_words(zeros.load().T, bits).T.copy())[start : start + len(out)]
+
+    return views.Computed(scales.shape, "F32", fill)

@@ -1,0 +1,33 @@
+"""FP8: `weight` in E4M3, times a scale for the tensor, for each row, or for each block.
+
+The scales are `weight_scale_inv` (DeepSeek and transformers; they multiply, despite the name) or `weight_scale`.
+"""
+
+from typing import Any
+
+from qconvert.core.stored import Stored
+from qconvert.core.tensor import Tensor
+from qconvert.inputs.packings.claims import FLOAT_TYPES, claim, unsupported
+from qconvert.inputs.packings.scaled import PackedRows, Scheme, scale_dtype, scale_grid
+from qconvert.inputs.packings.settings import quantization_settings
+
+_POWERS_OF_TWO = ("U8", "F8_E8M0")
+
+
+def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
+    settings = quantization_settings(config)
+    tensors: dict[str, Tensor] = {}
+    for name in [name for name, tensor in stored.items() if tensor.dtype.startswith("F8")]:
+        if key := next((name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored), None):
+            if "weight_scale_semantics" in settings:
+                raise unsupported("GPTQModel's FP8, whose scales divide")
+            codes = claim(stored, name, name, ["F8_E4M3"])
+            scales: Tensor = (table := claim(stored, name, key, (*FLOAT_TYPES, *_POWERS_OF_TWO)))
+            if table.dtype in _POWERS_OF_TWO:
+                scales = Stored(table.file, table.offset, table.shape, "F8_E8M0")
+            scales, height, group = scale_grid(
+                name, codes.shape, scales, [settings.get("weight_block_size", (128, 128))]
+            )
+            scheme = Scheme("fp8", scale_dtype(scales, config), 8, "e4m3", group)
+            tensors[name] = PackedRows(name, codes.shape, scheme, codes, scales, height=height)
+    return tensors

@@ -1,0 +1,226 @@
+"""What FP8, GPTQ, AWQ, compressed-tensors and MLX share: small codes, with a scale for each group of them.
+
+The kernels check no bounds. Every size that they rely on is checked here, when a tensor is made.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from qconvert.base.dtypes import NUMPY_TYPES, Floats
+from qconvert.base.errors import show_shape
+from qconvert.base.memory import recent, scratch
+from qconvert.core import views
+from qconvert.core.stored import Stored
+from qconvert.core.tensor import Tensor, pieces
+from qconvert.formats.safetensors import check_shape
+from qconvert.inputs.packings.claims import damaged, expect
+from qconvert.inputs.packings.settings import model_dtype
+from qconvert.kernels.operand import KINDS
+
+Words: TypeAlias = NDArray[np.int32]
+
+# zero point: (code - offset) * scale     signed: the same, for two's-complement bytes
+# bias:       code * scale + offset       e4m3:   the byte as a float, times scale
+Formula: TypeAlias = Literal["zero point", "signed", "bias", "e4m3"]
+
+_BAND_BYTES = 24 << 20  # two bands fit in the cache of recent arrays
+_SLAB_BYTES = 1 << 19
+_GAP_BYTES = 1 << 14  # one read for each row pays only where it skips more than a system call costs
+_SPARE_COLUMNS = 32
+
+
+@dataclass(frozen=True)
+class Scheme:
+    packing: str
+    dtype: str  # what the format's own library rounds the values to
+    bits: int
+    formula: Formula
+    group: int  # how many neighbours in a row share a scale
+    order: Stored | None = None  # act-order: each column's group, in place of runs of `group`
+
+
+class PackedRows(Tensor):
+    """Each row's codes lie together. `scales` and `offsets` have a row for every `height` rows of a matrix."""
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        scheme: Scheme,
+        codes: Stored,
+        scales: Tensor,
+        offsets: Tensor | float = 0,
+        height: int = 1,
+    ) -> None:
+        _check_scheme(name, shape, scheme)
+        super().__init__(shape, scheme.dtype)
+        self.packing = scheme.packing
+        code_bits = 8 * codes.row_bytes // codes.width if codes.size else 8
+        expect(name, codes, (*self.shape[:-1], ceil_div(self.width * scheme.bits, code_bits)))
+        grid = (*self.shape[:-2], ceil_div(self.matrix_rows, height), ceil_div(self.width, scheme.group))
+        for table in (scales, offsets):
+            if isinstance(table, Tensor):
+                expect(name, table, grid)
+        self._name, self._scheme, self._codes, self._height = name, scheme, codes, height
+        self._scales, self._offsets = scales, offsets
+
+    def read_into(self, start: int, out: Floats) -> None:
+        from qconvert.kernels import unpack_scaled
+
+        scheme, count, row_bytes = self._scheme, len(out), self._codes.row_bytes
+        scales, offsets = self._rows_of(self._scales, start, count), self._rows_of(self._offsets, start, count)
+        codes = self._codes.byte_range(start * row_bytes, (start + count) * row_bytes, "scaled codes")
+        group = min(scheme.group, self.width)
+        if scheme.bits in (4, 8) and scheme.order is None and group % 32 == self.width % 32 == 0:
+            formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[self.dtype]
+            unpack_scaled.by_rows(codes, scheme.bits, group, scales, offsets, formula, kind, out)
+            return
+        matrix = codes.reshape(count, row_bytes)
+        words = (np.pad(matrix, ((0, 0), (0, -row_bytes % 4))) if row_bytes % 4 else matrix).view(np.int32)
+        table = scratch("scaled table", (2 * scales.shape[1] + words.shape[1], count + _SPARE_COLUMNS), np.int32)
+        np.concatenate([scales.view(np.int32).T, offsets.view(np.int32).T, words.T], out=table[:, :count])
+        _decode_columns(self._name, scheme, table, 0, out)
+
+    def _rows_of(self, table: Tensor | float, start: int, count: int) -> Floats:
+        if not isinstance(table, Tensor):
+            return np.full((count, self._scales.width), table, np.float32)
+        if self._height == 1:
+            return table.read(start, start + count)
+        matrix, row = np.divmod(np.arange(start, start + count), self.matrix_rows)
+        rows: Floats = recent(table, table.read)[matrix * table.matrix_rows + row // self._height]
+        return rows
+
+
+class PackedColumns(Tensor):
+    """GPTQ's and AWQ's matrices, stored transposed. A band of rows is gathered at a time, and kept while it is read.
+
+    `scales` is [groups, rows]. `fill(begin, end, zeros, words)` sets the first columns of its two arrays to the zero
+    points and to the words of rows begin..end, which are multiples of 32 or the matrix's end.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shape: Sequence[int],
+        scheme: Scheme,
+        scales: Stored,
+        fill: Callable[[int, int, Floats, Words], None],
+    ) -> None:
+        _check_scheme(name, shape, scheme)
+        super().__init__(shape, scheme.dtype)
+        self.packing = scheme.packing
+        expect(name, scales, (ceil_div(self.width, scheme.group), self.rows))
+        self._name, self._scheme, self._scales, self._fill = name, scheme, scales, fill
+        self._height = 2 * scales.rows + ceil_div(self.width * scheme.bits, 32)
+        self._band = 32 * ceil_div(self.rows, 32 * ceil_div(4 * self._height * self.rows, _BAND_BYTES))
+
+    def read_into(self, start: int, out: Floats) -> None:
+        for index, first, part in pieces(start, len(out), self._band):
+            _decode_columns(self._name, self._scheme, self._table(index), first, out[part])
+
+    def _table(self, index: int) -> Words:
+        def gather() -> Words:
+            begin, end, count = index * self._band, min((index + 1) * self._band, self.rows), self._scales.rows
+            table = np.empty((self._height, end - begin + _SPARE_COLUMNS), np.int32)
+            table[:, end - begin :] = 0
+            floats = table[: 2 * count].view(np.float32)
+            for row, values in slabs(self._scales, begin, end):
+                floats[row : row + len(values), : end - begin] = values
+            self._fill(begin, end, floats[count:], table[2 * count :])
+            return table
+
+        return recent((self, index), gather)
+
+
+def _decode_columns(name: str, scheme: Scheme, table: Words, first: int, out: Floats) -> None:
+    from qconvert.kernels import unpack_scaled
+
+    width, count = out.shape[1], ceil_div(out.shape[1], scheme.group)
+    groups = (
+        np.arange(width, dtype=np.int32) // min(scheme.group, width) if scheme.order is None else scheme.order.load()
+    )
+    if not 0 <= groups.min() <= groups.max() < count:
+        raise damaged(name, "puts columns in groups that it has no scales for")
+    formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[scheme.dtype]
+    square = scratch("scaled square", (16, 32), np.float32)
+    with padded(out, 16, 16) as target:
+        unpack_scaled.by_columns(table, count, first, scheme.bits, groups, formula, kind, square, target)
+
+
+@contextmanager
+def padded(out: Floats, rows: int, columns: int) -> Iterator[Floats]:
+    """An array to fill in place of `out`, whose sides are multiples of `rows` and `columns`."""
+    shape = (out.shape[0] + -out.shape[0] % rows, out.shape[1] + -out.shape[1] % columns)
+    if shape == out.shape:
+        yield out
+    else:
+        yield (target := scratch("scaled padding", shape, np.float32))
+        out[:] = target[: out.shape[0], : out.shape[1]]
+
+
+def slabs(matrix: Stored, begin: int, end: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """Columns begin..end, some multiple of 8 rows at a time: (first row, values that last until the next)."""
+    element = NUMPY_TYPES[matrix.dtype]
+    is_sparse = (matrix.width - (end - begin)) * element.itemsize > _GAP_BYTES
+    step = 8 * ceil_div(_SLAB_BYTES, 8 * ((end - begin) * element.itemsize if is_sparse else matrix.row_bytes))
+    for row in range(0, matrix.rows, step):
+        count, at = min(step, matrix.rows - row), row * matrix.row_bytes
+        if is_sparse:
+            values = scratch("slab", (count, end - begin), element)
+            for line, data in enumerate(values.view(np.uint8)):
+                matrix.file.read_into(matrix.offset + at + line * matrix.row_bytes + begin * element.itemsize, data)
+            yield row, values
+        else:
+            data = matrix.byte_range(at, at + count * matrix.row_bytes, "slab")
+            yield row, data.view(element).reshape(count, -1)[:, begin:end]
+
+
+def split_words(words: Words, bits: int) -> NDArray[np.uint8]:
+    """The 4 or 8-bit codes in each row of words, lowest first."""
+    data = np.ascontiguousarray(words).view(np.uint8)
+    return data if bits == 8 else np.stack([data & 15, data >> 4], axis=-1).reshape(len(words), -1)
+
+
+def scale_grid(name: str, shape: Sequence[int], scales: Tensor, blocks: Sequence[Any]) -> tuple[Tensor, int, int]:
+    """Scales as [..., rows / height, width / group], with that height and group.
+
+    There is one for the tensor, one for each row, or one for each block of a [height, group] among `blocks`.
+    """
+    if len(shape) < 2 or not all(shape):
+        raise damaged(name, "is not a matrix", found=show_shape(shape))
+    *stack, rows, width = shape
+    for block in [(rows, width), (1, width), *blocks]:
+        match block:
+            case [int(height), int(group)] if height > 0 and group > 0:
+                grid = (*stack, ceil_div(rows, height), ceil_div(width, group))
+                if scales.shape in (
+                    grid,
+                    grid[:-1] if grid[-1] == 1 else grid,
+                    grid[:-2] if grid[-2:] == (1, 1) else grid,
+                ):
+                    return views.reshape(scales, grid), min(height, rows), min(group, width)
+    raise damaged(
+        name, f"has scales that fit no block size in the config for {show_shape(shape)}", found=show_shape(scales.shape)
+    )
+
+
+def scale_dtype(scales: Tensor, config: dict[str, Any]) -> str:
+    """Libraries unpack to the type of 16-bit scales, and otherwise to the model's type."""
+    return scales.dtype if scales.dtype in ("F16", "BF16") else model_dtype(config) or "BF16"
+
+
+def _check_scheme(name: str, shape: Sequence[int], scheme: Scheme) -> None:
+    if len(shape) < 2 or min(*shape, scheme.group) < 1:
+        raise damaged(name, "is not a matrix in groups", found=f"{show_shape(shape)} in groups of {scheme.group}")
+    check_shape(name, list(shape))
+    if scheme.order is not None:
+        expect(name, scheme.order, shape[-1:])
+
+
+def ceil_div(count: int, step: int) -> int:
+    return -(-count // step)

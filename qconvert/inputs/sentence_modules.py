@@ -1,0 +1,78 @@
+"""The files that sentence-transformers saves beside a backbone or an adapter (`BaseModel.save` in its source)."""
+
+import glob
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from qconvert.base.errors import Refusal, refusal
+from qconvert.formats.json_file import parse_object
+from qconvert.inputs.tokenizer import files
+
+MODULES = "modules.json"
+SETTINGS = "config_sentence_transformers.json"  # the prompts, and the kind of model
+BACKBONE_SETTINGS = "sentence_bert_config.json"
+
+_MODULE_FILES = ("*config.json", "model.safetensors", "pytorch_model.bin")
+_FOLDER_NAME = re.compile(r"(\w[\w. -]*)?")
+_OWN_CLASS = re.compile(r"(\w+)\.\w+")  # `FILE.Class`, for a module whose code is saved with the model
+
+
+@dataclass(frozen=True)
+class Module:
+    """An entry of `modules.json`."""
+
+    class_path: str  # such as `sentence_transformers.models.Pooling`
+    folder: str  # empty for the backbone
+
+    @property
+    def name(self) -> str:
+        """`Pooling` for sentence-transformers' class, which has moved between releases. Any other keeps its path."""
+        is_standard = self.class_path.startswith("sentence_transformers.")
+        return self.class_path.rpartition(".")[2] if is_standard else self.class_path
+
+
+def module_files(folders: Sequence[Path]) -> dict[str, Path]:
+    """The files by their names within a model's folder.
+
+    The last folder with a `modules.json` wins as a set: what it lacks is not filled in from earlier folders.
+    """
+    listing = [index for index, folder in enumerate(folders) if files.find(folder, [MODULES])]
+    if not listing:
+        return files.find_latest(folders, [SETTINGS, BACKBONE_SETTINGS])
+    folders = folders[listing[-1] :]
+    return files.find_latest(folders, module_patterns(folders[0] / MODULES))
+
+
+def module_patterns(listing: Path) -> list[str]:
+    """For `glob`: the files of the modules that a `modules.json` lists."""
+    patterns = [MODULES, SETTINGS, BACKBONE_SETTINGS]
+    for module in read_modules(listing):
+        folder = f"{glob.escape(module.folder)}/" if module.folder else ""
+        if folder:  # a Router keeps each of its own modules one level further down
+            patterns += [f"{folder}{level}{name}" for level in ("", "*/") for name in _MODULE_FILES]
+        if own := _OWN_CLASS.fullmatch(module.class_path):
+            patterns += [f"{own[1]}.py", f"{folder}{own[1]}.py"]
+    return patterns
+
+
+def read_modules(path: Path) -> list[Module]:
+    """The modules of a `modules.json`, in the order in which they run."""
+    entries = parse_object(f'{{"modules": {files.read_text(path)}}}', f"`{path}`")["modules"]
+    if not isinstance(entries, list) or not all(map(_is_entry, entries)):
+        message = f"`{path}` is not a list of modules, each with a `type` and a `path` inside the model's folder"
+        raise refusal("bad-config", message, "save the model again with sentence-transformers")
+    return [Module(entry["type"], entry["path"]) for entry in entries]
+
+
+def missing_file(path: Path) -> Refusal:
+    return refusal(
+        "bad-config", f"`{MODULES}` lists a module, and `{path}` is missing", "copy the model's whole folder"
+    )
+
+
+def _is_entry(entry: object) -> bool:
+    if not isinstance(entry, dict) or not isinstance(entry.get("type"), str):
+        return False
+    return isinstance(entry.get("path"), str) and _FOLDER_NAME.fullmatch(entry["path"]) is not None

@@ -1,0 +1,248 @@
+"""The part of a Modelfile that makes Ollama prompt a model as its chat template does."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+
+from qconvert.base.errors import refusal
+from qconvert.base.warning import warn
+from qconvert.inputs.tokenizer.files import read_text
+from qconvert.models import registry
+from qconvert.models.conversation import Jinja
+from qconvert.models.family import Quirk, Renderer
+from qconvert.outputs.ollama import go_template, thinking
+from qconvert.outputs.ollama.derive import derive, marker, probe
+from qconvert.outputs.ollama.differences import Difference, differences
+from qconvert.outputs.ollama.layout import HOLE, Layout, decide, outcomes, shared_start, without, words
+from qconvert.outputs.ollama.modelfile import Command
+from qconvert.outputs.ollama.thinking import Thinking
+
+_SHORTEST_STOP = 4  # characters; a shorter string is likely to turn up inside an answer
+_MOST_DIFFERENCES = 6
+_TEMPLATE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """What the prompt depends on in the tokenizer."""
+
+    special_tokens: Mapping[str, str]  # the template's variables, such as `bos_token`
+    adds_bos: bool  # to plain text
+    markers: Sequence[str]  # the added tokens
+
+    @property
+    def bos(self) -> str:
+        return self.special_tokens.get("bos_token", "")
+
+
+@dataclass(frozen=True)
+class OwnTemplate:
+    """The user's template, which takes the place of the model's."""
+
+    text: str
+    is_jinja: bool  # or else Go
+
+    @classmethod
+    def read(cls, path: Path) -> "OwnTemplate":
+        text = read_text(path, _TEMPLATE_BYTES)
+        if "{{" not in text:
+            hint = "give a Go template, such as `{{ .Prompt }}`, or a Jinja chat template"
+            raise refusal("ollama-template", f"`{path}` is not a template: it has no `{{{{`", hint)
+        return cls(text, is_jinja=bool(re.search(r"\{%[-+\s]*(for|if|set|macro)\b|\{\{[-\s]*messages\b", text)))
+
+    @property
+    def embedded(self) -> dict[str, str]:
+        """The GGUF's chat templates."""
+        return {"default": self.text} if self.is_jinja else {}
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What the user has asked of the bundle."""
+
+    template: OwnTemplate | None = None
+    has_system: bool = False
+    think: bool | None = None  # None: as the template does by default
+    num_ctx: int | None = None
+
+
+@dataclass(frozen=True)
+class Chat:
+    commands: list[Command]
+    adds_bos: bool  # what the GGUF must say for the prompt to hold as many BOS as in training
+    takes_system: bool = True
+    stops: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+    thinking_tags: tuple[str, ...] = ()
+    preamble: str = ""
+
+    def embed(self, templates: Mapping[str, str]) -> dict[str, str]:
+        """The Jinja templates as the GGUF must hold them, since Ollama from 0.30 may prefer those to a Go template."""
+        return {name: self.preamble + text for name, text in templates.items()}
+
+
+def choose(templates: Mapping[str, str], settings: Settings, vocabulary: Vocabulary, architecture: str) -> Chat:
+    """`templates` are the Jinja templates in force, by name."""
+    if settings.template and not settings.template.is_jinja:
+        if settings.think is not None:
+            message = "a Go template is used as it is, so `--think` and `--no-think` cannot apply"
+            raise refusal("ollama-think", message, "Ollama makes the model think if the template has `.Thinking`")
+        return _from_go(settings.template.text, vocabulary, architecture)
+    if "default" in templates:
+        return _from_jinja(Jinja(templates, vocabulary.special_tokens), vocabulary, architecture, settings.think)
+    return _for_completion(vocabulary, architecture, settings)
+
+
+def _for_completion(vocabulary: Vocabulary, architecture: str, settings: Settings) -> Chat:
+    note = "the model has no chat template, so the bundle continues the text that it is given"
+    if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
+        note = (
+            f"the model has no chat template, but Ollama wraps every `{architecture}` prompt in chat turns: "
+            f'for plain completion send `"raw": true`, and begin the prompt with `{vocabulary.bos}`'
+        )
+        renderer = registry.architecture(architecture).renderers[0]
+        parser = renderer.parsers[bool(settings.think)]
+        return Chat([Command("RENDERER", renderer.name), Command("PARSER", parser)], False, notes=[note])
+    if settings.think:
+        raise refusal("ollama-think", "the model has no chat template to think in", "give one with `--template`")
+    template = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' * settings.has_system + "{{ .Prompt }}"
+    return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos, notes=[note])
+
+
+def _from_go(template: str, vocabulary: Vocabulary, architecture: str) -> Chat:
+    """The user's own Go template, as it is."""
+    if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
+        raise refusal("ollama-template", f"Ollama ignores TEMPLATE for `{architecture}`", "leave out `--template`")
+    writes_bos = bool(vocabulary.bos) and re.sub(r"\{\{[^{}]*\}\}|\s", "", template).startswith(vocabulary.bos)
+    endings = re.findall(r"\.(?:Response|Content)[\s-]*\}\}\s*([^{]*)", template)
+    stops = [token for token in vocabulary.markers if token.strip() and any(e.startswith(token) for e in endings)]
+    takes_system = bool(re.search(r"\.(System|Messages)\b", template))
+    adds_bos = vocabulary.adds_bos and not writes_bos
+    tags = thinking.tags_of_go(template)
+    return Chat([Command("TEMPLATE", template)], adds_bos, takes_system, stops, thinking_tags=tags)
+
+
+def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str, think: bool | None) -> Chat:
+    takes_text, takes_parts = (
+        marker(0, "user") in (replace(jinja, in_parts=in_parts)(probe("u")) or "").upper() for in_parts in (False, True)
+    )
+    jinja = replace(jinja, in_parts=takes_parts and not takes_text)
+    jinja.render(probe("u"))  # a template that fails on this is refused with its own error
+    notes = []
+    if jinja(probe("su")) is None:
+        jinja = replace(jinja, system_in_user=True)
+        notes.append("the chat template has no system role: a system prompt goes at the top of the first user message")
+    jinja = thinking.with_switch(jinja)
+    thoughts = thinking.decide(jinja, think)
+    if renderer := _renderer(jinja, architecture, thoughts.is_on):
+        chat = _with_renderer(jinja, renderer, thoughts.is_on)
+    else:
+        chat = _with_layout(jinja, vocabulary, thoughts)
+    if thoughts.is_guess:
+        notes.append("the chat template does not ask the model to think; if it does so anyway, bundle with `--think`")
+    elif thoughts.has_switch and think is None and not thoughts.is_on:
+        notes.append("the bundle does not think, as is the chat template's default; `--think` makes one that does")
+    return replace(chat, stops=_stops(jinja, vocabulary), notes=chat.notes + notes, thinking_tags=thoughts.tags)
+
+
+def _think_modes(thinks: bool) -> tuple[bool, ...]:
+    """What a request can ask of the bundle."""
+    return (True, False) if thinks else (False,)
+
+
+def _renderer(jinja: Jinja, architecture: str, thinks: bool) -> Renderer | None:
+    """The built-in renderer that behaves like the template, or the nearest of those that Ollama will force."""
+
+    def found(renderer: Renderer) -> Iterator[Difference]:
+        return differences(jinja, partial(renderer.prompt, jinja), _think_modes(thinks))
+
+    if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
+        forced = reversed(registry.architecture(architecture).renderers)
+        return min(forced, key=lambda renderer: sum(len(d.ollama) + len(d.template) for d in found(renderer)))
+    known = {
+        renderer.name: renderer for each in registry.ARCHITECTURES.values() for renderer in reversed(each.renderers)
+    }
+    usable = [renderer for renderer in known.values() if thinks in renderer.parsers]
+    return next((r for r in usable if not any(d.situation.is_common for d in found(r))), None)
+
+
+def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> Chat:
+    has_tools = _declares_tools(jinja)  # if not, the renderer's tools are an extra and not a difference
+    every = differences(jinja, partial(renderer.prompt, jinja), _think_modes(thinks))
+    found = [difference for difference in every if has_tools or not difference.situation.conversation.tools]
+    notes = _listed(found) + [renderer.limit] * has_tools
+    if any(difference.situation.is_common for difference in found):
+        warn(
+            f"Ollama forces its `{renderer.name}` renderer on this model, which does not follow the model's own chat "
+            'template: for the trained prompt, send it with `"raw": true` or use llama.cpp'
+        )
+    # A renderer writes any BOS itself.
+    return Chat([Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])], False, notes=notes)
+
+
+def _with_layout(jinja: Jinja, vocabulary: Vocabulary, thoughts: Thinking) -> Chat:
+    preamble = thinking.switch_off(jinja) if thoughts.has_switch and not thoughts.is_on else ""
+    jinja = replace(jinja, templates={name: preamble + text for name, text in jinja.templates.items()})
+    toggles_thinking = thoughts.has_switch and thoughts.is_on
+    if not (layout := derive(jinja, toggles_thinking)):
+        hint = "give the prompt format as a Go template or as Jinja with `--template FILE`"
+        raise refusal("ollama-template", "the chat template does not put a user's message in the prompt", hint)
+    found = list(differences(jinja, layout, (True, False) if toggles_thinking else (None,)))
+    if common := next((difference for difference in found if difference.situation.is_common), None):
+        warn(f"a Go template cannot follow the chat template: {common}")
+    notes = _listed(found)
+    if jinja(probe("uu")) is not None:
+        notes.append("Ollama joins neighbouring messages of one role with a blank line")
+    if layout.tools:
+        notes.append(
+            "Ollama sorts the arguments of earlier tool calls and a tool's optional parameters by name, "
+            "and keeps only the schema keys that it knows"
+        )
+    elif _declares_tools(jinja):
+        notes.append(
+            "the chat template's tool format is not one that a Go template can follow: Ollama 0.24 rejects requests "
+            "with tools, while releases from 0.30 run the chat template itself"
+        )
+    # `apply_chat_template` adds no BOS of its own: the prompt has one exactly if the template writes it.
+    adds_bos = bool(vocabulary.bos) and vocabulary.adds_bos
+    adds_bos = adds_bos and all(text.startswith(vocabulary.bos) for text in outcomes(layout.opening))
+    written = replace(layout, opening=without(layout.opening, vocabulary.bos, "")) if adds_bos else layout
+    template = go_template.write(written, thoughts.tags if thoughts.is_on else None, _call_tag(layout))
+    return Chat([Command("TEMPLATE", template)], adds_bos, layout.fills("system"), notes=notes, preamble=preamble)
+
+
+def _declares_tools(jinja: Jinja) -> bool:
+    return jinja(probe("u", tools=True)) not in (None, jinja(probe("u")))
+
+
+def _listed(found: list[Difference]) -> list[str]:
+    notes = [str(difference) for difference in found[:_MOST_DIFFERENCES]]
+    if rest := found[_MOST_DIFFERENCES:]:
+        notes.append("the prompt also differs with " + ", with ".join(each.situation.name for each in rest))
+    return notes
+
+
+def _call_tag(layout: Layout) -> str:
+    """What the model writes before a tool call's JSON. Without one, Ollama takes an answer that begins with `{`."""
+    if not layout.tools:
+        return ""
+    facts = frozenset(("after user", "tools", "think", "recent"))
+    asking = words(decide(layout.joints.get("end", ""), facts))
+    calling = words(decide(layout.joints["call"], facts | {"calling"}))
+    written = HOLE.split("".join(calling[shared_start([asking, calling]) :]))[0].partition("{")[0]
+    tag = written.rpartition("</think>")[2].strip().partition("\n")[0]
+    return tag if tag.isprintable() and '"""' not in tag else ""
+
+
+def _stops(jinja: Jinja, vocabulary: Vocabulary) -> list[str]:
+    """What ends a reply: the first added token and any words before it, or else the way to the next turn."""
+    closing = (jinja(probe("ur")) or "").partition(marker(1, "assistant"))[2]
+    onward = HOLE.split((jinja(probe("ururu")) or "").partition(marker(1, "assistant"))[2])[0]
+    for text in (closing, onward):
+        at, token = min(((text.find(m), m) for m in vocabulary.markers if m.strip() and m in text), default=(None, ""))
+        plain = text[:at].strip()
+        if stops := [plain] * (len(plain) >= _SHORTEST_STOP) + [token] * bool(token):
+            return stops
+    return [onward.rstrip(" ")] if onward.strip() and "\n" in onward else []

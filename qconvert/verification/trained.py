@@ -1,0 +1,69 @@
+"""Whether an output has what training changed outside the tensors: settings, modules and a value head."""
+
+import filecmp
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from qconvert.adapters.trained_config import lacking_settings
+from qconvert.base.errors import Problem, fold_names
+from qconvert.core.checkpoint import Checkpoint
+from qconvert.formats.gguf_reader import Gguf
+from qconvert.formats.json_file import read_json
+from qconvert.inputs.sentence_modules import MODULES, module_files, read_modules
+from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.outputs.gguf import mapping
+from qconvert.outputs.hf.side_files import without_private_values
+
+_HINT = "convert the adapter again with qconvert, which carries these over"
+
+
+def check_trained(output: Checkpoint | Gguf, base: Checkpoint, expected: Checkpoint) -> Iterator[Problem]:
+    """`expected` is `base` with its adapters."""
+    if isinstance(output, Checkpoint):
+        settings = lacking_settings(output.config, expected.config, expected.trained_settings)
+        names = list(_lacking_files(output, expected))
+    else:
+        settings = _lacking_metadata(output, base, expected)
+        names = [expected.adapter_value_head.name] if expected.adapter_value_head else []
+    if settings:
+        yield Problem(
+            "trained-config-lost", f"training changed {fold_names(settings)}, and the output does not follow", _HINT
+        )
+    if names:
+        yield Problem("trained-file-lost", f"the output lacks {fold_names(names)} as training saved it", _HINT)
+
+
+def _lacking_metadata(output: Gguf, base: Checkpoint, expected: Checkpoint) -> list[str]:
+    """The keys that training changed, where the file still has the base's value or another number."""
+    if not expected.trained_settings or gguf_guard.role(output) != "model":
+        return []
+    before, after = mapping.language_model(base).metadata, mapping.language_model(expected).metadata
+    scalars = {key: value for key, value in after.items() if isinstance(value, str | int | float)}
+    changed = {key: value for key, value in scalars.items() if value != before.get(key)}
+    return [key for key, value in changed.items() if not _is_same(output.metadata.get(key), value)]
+
+
+def _is_same(found: object, wanted: str | float) -> bool:
+    if found is None or isinstance(wanted, str) or isinstance(found, str):
+        return found == wanted
+    return bool(np.allclose(np.asarray(found), wanted, atol=0))  # a GGUF holds float32
+
+
+def _lacking_files(output: Checkpoint, expected: Checkpoint) -> Iterator[str]:
+    own = module_files(expected.side_folders[1:])
+    if head := expected.adapter_value_head:
+        own[head.name] = head
+    for name, path in own.items():
+        if not ((output.folder / name).is_file() and _has_same_content(output.folder / name, path)):
+            yield name
+
+
+def _has_same_content(found: Path, wanted: Path) -> bool:
+    if wanted.name == MODULES:
+        return read_modules(found) == read_modules(wanted)
+    if wanted.suffix != ".json":
+        return filecmp.cmp(found, wanted, shallow=False)
+    first, second = (without_private_values(read_json(path)) | {"__version__": None} for path in (found, wanted))
+    return bool(first == second)

@@ -1,0 +1,158 @@
+"""Real commands, writing into folders that hold other people's files and other runs' outputs."""
+
+import json
+import os
+import shutil
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import qconvert
+from qconvert.base.errors import Refusal
+from qconvert.base.warning import ConversionWarning
+from qconvert.engine.publish.record import read_record
+from tests.support.ggufs import write_with_package
+from tests.support.references import GOLDEN, run_llama
+from tests.support.trees import snapshot
+
+TINY = {"base": GOLDEN / "tiny" / "base", "adapters": [GOLDEN / "tiny" / "adapter"]}
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def strangers_gguf(path):
+    Path(path).parent.mkdir(exist_ok=True)
+    write_with_package(path, tensors={"w": (np.ones((2, 32), np.float32), "F32")})
+
+
+def refused(command, output, name):
+    before = snapshot(Path())
+    for options in ({}, {"force": True}, {"force": True, "dry_run": True}):
+        with pytest.raises(Refusal, match="output-not-replaceable") as caught:
+            command(**TINY, output=output, **options)
+        assert f"{name}`" in str(caught.value) and "--force" not in str(caught.value)
+    assert snapshot(Path()) == before
+
+
+@pytest.fixture
+def unrecorded(monkeypatch):
+    """Run a command as 0.1.0 did."""
+
+    def run(command, **options):
+        with monkeypatch.context() as patch:
+            patch.setattr("qconvert.commands.deliver.with_record", lambda file, digests: file)
+            command(**TINY, **options)
+
+    return run
+
+
+@pytest.mark.parametrize("command", [qconvert.merge, qconvert.ollama])
+def test_other_ggufs_stay_whoever_wrote_them(command):
+    strangers_gguf("models/downloaded.gguf")
+    qconvert.gguf(**TINY, output="models/mmproj.gguf")
+    others = snapshot(Path("models"))
+    assert command(**TINY, output="models").replaces == []
+    whole = snapshot(Path("models"))
+    report = command(**TINY, output="models", force=True)
+    assert snapshot(Path("models")) == whole and others.items() < whole.items()
+    assert {Path(path).name for path in report.replaces} == whole.keys() - others.keys()
+
+
+def test_exporting_again_into_a_clone_with_windows_line_ends():
+    def git(*arguments):
+        subprocess.run(["git", "-c", "user.name=a", "-c", "user.email=a@example.org", *arguments], check=True)
+
+    git("init", "-q", "repo")
+    Path("repo/README.md").write_text("a model card")
+    qconvert.merge(**TINY, output="repo", max_shard_size="1MB")
+    git("-C", "repo", "add", ".")
+    git("-C", "repo", "commit", "-qm", "export")
+    git("clone", "-q", "-c", "core.autocrlf=true", "repo", "clone")
+    assert b"\r\n" in Path("clone/config.json").read_bytes()
+    before, options = snapshot(Path("clone")), {"dtype": "f16", "keep_update": False, "force": True}
+    theirs = {name: state for name, state in before.items() if name.startswith((".git", "README"))}
+
+    planned = qconvert.merge(**TINY, output="clone", dry_run=True, **options)
+    assert {Path(path).name for path in planned.replaces} == before.keys() - theirs.keys()
+    assert {"qconvert.update", "model.safetensors.index.json"} < before.keys()
+    assert snapshot(Path("clone")) == before
+    qconvert.merge(**TINY, output="clone", **options)
+    qconvert.merge(**TINY, output="fresh", **options)
+    assert snapshot(Path("clone")) == snapshot(Path("fresh")) | theirs
+
+
+@pytest.mark.parametrize(("command", "name"), [(qconvert.merge, "config.json"), (qconvert.ollama, "Modelfile")])
+def test_an_edited_file_stays(command, name):
+    command(**TINY, output="out")
+    with open(f"out/{name}", "a") as file:
+        file.write("\n")
+    refused(command, "out", name)
+
+
+def test_a_dry_run_tells_of_a_full_drive(monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1000, free=99))
+    with pytest.warns(ConversionWarning, match="not enough space.*99 B"):
+        qconvert.gguf(**TINY, output="m.gguf", dry_run=True)
+
+
+def test_a_gguf_from_another_run_is_no_earlier_bundle():
+    qconvert.gguf(**TINY, output="out/model.gguf")
+    refused(qconvert.ollama, "out", "model.gguf")
+
+
+def test_a_copy_that_was_put_aside_stays():
+    qconvert.ollama(**TINY, output="out")
+    kept = Path(shutil.copy("out/model.gguf", "out/model-v1.gguf"))
+    before = kept.read_bytes()
+    qconvert.ollama(**TINY, output="out", outtype="f16", force=True)
+    assert kept.read_bytes() == before != Path("out/model.gguf").read_bytes()
+
+
+@pytest.mark.parametrize("is_recorded", [True, False])
+def test_what_llama_quantize_made_of_our_gguf_stays(unrecorded, is_recorded):
+    options = {"output": "f16.gguf", "outtype": "f16"}
+    qconvert.gguf(**TINY, **options) if is_recorded else unrecorded(qconvert.gguf, **options)
+    run_llama("llama-quantize", "f16.gguf", "m.gguf", "Q8_0", "1")
+    assert b"qconvert.merged" in Path("m.gguf").read_bytes()
+    refused(qconvert.gguf, "m.gguf", "m.gguf")
+
+
+def test_a_strangers_gguf_stays_and_an_empty_file_goes():
+    strangers_gguf("m.gguf")
+    refused(qconvert.gguf, "m.gguf", "m.gguf")
+    Path("m.gguf").write_bytes(b"")
+    qconvert.gguf(**TINY, output="m.gguf", force=True)
+    assert read_record(Path("m.gguf")) == {}
+
+
+def test_a_folder_from_the_first_release_is_replaced_unless_it_was_edited():
+    shutil.copytree(GOLDEN / "released-4384088", "out")
+    config = Path("out/config.json").read_text()
+    Path("out/config.json").write_text(json.dumps(json.loads(config) | {"use_cache": False}, indent=2) + "\n")
+    refused(qconvert.merge, "out", "config.json")
+    Path("out/config.json").write_text(config)
+    options = {"dtype": "f32", "max_shard_size": "2MB", "keep_update": False}
+    qconvert.merge(**TINY, output="out", force=True, **options)
+    qconvert.merge(**TINY, output="fresh", **options)
+    assert sorted(os.listdir("out")) == sorted(["README.md", *os.listdir("fresh")])
+
+
+@pytest.mark.parametrize(
+    ("command", "output", "options"),
+    [
+        (qconvert.merge, "out", {"max_shard_size": "1MB"}),
+        (qconvert.gguf, "out/m.gguf", {"split_max_size": "0.5MB"}),
+        (qconvert.ollama, "out", {"outtype": "f16"}),
+    ],
+)
+def test_other_outputs_without_a_record_are_replaced(unrecorded, command, output, options):
+    unrecorded(command, output=output, **options)
+    command(**TINY, output=output, force=True)
+    command(**TINY, output=output.replace("out", "fresh"))
+    assert snapshot(Path("out")) == snapshot(Path("fresh"))
