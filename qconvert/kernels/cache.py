@@ -23,7 +23,7 @@ import numba
 from numba.core import caching, compiler, serialize
 
 _PACKAGE = Path(__file__).parent
-_CONSTANTS = ("dtypes.py", "recipe.py")  # outside this package, with values that are compiled into kernels
+_CONSTANTS = ("base/dtypes.py",)  # outside this package, with values that are compiled into kernels
 _CHECKSUM_BYTES = 32
 
 

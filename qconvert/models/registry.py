@@ -28,7 +28,7 @@ _OTHERS_WITH_TRAIT = {
     Trait.HAS_POOLER: "bert albert deberta deberta-v2",
     Trait.RELEASED_WITH_ADAPTERS: "phi4mm phi4_multimodal",
     Trait.HAS_OLDER_READERS: "gemma qwen2_moe",
-    Trait.SAME_IN_MLX: "gemma granite smollm3",
+    Trait.SAME_IN_MLX: "gemma smollm3",
     Trait.HAS_ODD_LINEAR_LAYERS: """
         afmoe apertus1p5 aria blip-2 ctrl deepseek_v4 electra falcon hrm_text inkling2 inkling2_loop inkling2_loop_text
         inkling2_text inkling_mm_model jetmoe kimi_k25 kosmos-2.5 lara_mini minimax_m3_vl mistral_large4

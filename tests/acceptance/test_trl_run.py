@@ -14,7 +14,7 @@ from tests.adapters.lab import llama, load, load_whole, logits, save_base
 from tests.support import tiny_tokenizers
 from tests.support.references import llama_logits, relative_error, run_llama
 
-pytestmark = pytest.mark.filterwarnings("error::qconvert.warning.ConversionWarning")
+pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning")
 
 QUESTIONS = [[{"role": "user", "content": f"How many boats are at quay {number}?"}] for number in range(8)]
 SETTINGS = {

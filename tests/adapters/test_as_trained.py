@@ -21,7 +21,7 @@ from qconvert.commands.inputs import Inputs, open_model
 from tests.support import tiny
 from tests.support.folders import DOWN, UP, WEIGHTS, write_adapter, write_base
 
-pytestmark = pytest.mark.filterwarnings("error::qconvert.warning.ConversionWarning", "ignore:.*no tokenizer files")
+pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning", "ignore:.*no tokenizer files")
 
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 SWIFT = {"quant_method": "bnb", "quant_bits": 4, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

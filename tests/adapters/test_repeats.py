@@ -18,7 +18,7 @@ from qconvert.base.warning import ConversionWarning
 from qconvert.commands.inputs import Inputs, open_model
 from tests.support.references import GOLDEN
 
-pytestmark = pytest.mark.filterwarnings("error::qconvert.warning.ConversionWarning", "ignore:.*no tokenizer files")
+pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning", "ignore:.*no tokenizer files")
 
 QUERY = "model.layers.0.self_attn.q_proj.weight"
 RELEASED = GOLDEN / "released-4384088"

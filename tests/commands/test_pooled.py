@@ -21,7 +21,7 @@ from tests.support.folders import write_json
 from tests.support.references import relative_error
 from tests.support.retrieval import llama_scores, llama_vectors, ollama_vectors, unit
 
-pytestmark = pytest.mark.filterwarnings("error::qconvert.warning.ConversionWarning")
+pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning")
 
 TEXTS = ["The keeper counts 27 boats at the quay.", "The keeper counts the snow"]
 QUERY = "how many boats"

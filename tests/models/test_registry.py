@@ -9,8 +9,10 @@ from qconvert.models import registry
 
 PACKAGE = Path(qconvert.__file__).parent
 MAY_NAME_FAMILIES = ("models/families/", "models/registry.py", "inputs/tokenizer/registry.py", "adapters/trainers/")
-# Of programs, a file and a kind of RoPE, which any family may use.
-OTHER_NAMES = re.compile(r"ollama|llama[._-](cpp|cli|server|quantize|imatrix|factory)|^llama3$|sentence_bert_config")
+# Of programs, a file, a step of tokenizing and a kind of RoPE, which any family may use.
+OTHER_NAMES = re.compile(
+    r"ollama|llama[._-](cpp|cli|server|quantize|imatrix|factory)|^llama3$|sentence_bert_config|bertprocessing"
+)
 WITHOUT_FAMILY = "bert t5 gpt_oss gpt-oss gpt_neox deepseek olmo falcon llava whisper nemotron".split()  # noqa: SIM905
 STEMS = {re.match(r"gpt2|phi\d|[a-z]+", family.model_type)[0] for family in registry.FAMILIES}
 FAMILY_NAME = re.compile(rf"(?<![a-z])({'|'.join([*STEMS, *WITHOUT_FAMILY, 'gpt-2', 'phi-[0-9]'])})")

@@ -142,6 +142,9 @@ KINDS = {
     ),
     "phi3": Kind("Phi3ForCausalLM", "phi3", _TEXT | _longrope(32), padded=True),
     "phi4": Kind("Phi3ForCausalLM", "phi4", _TEXT | _longrope(24) | {"tie_word_embeddings": True}, padded=True),
+    "granite": Kind("GraniteForCausalLM", "llama3", _TEXT | {
+        "embedding_multiplier": 3.0, "attention_multiplier": 0.05, "residual_multiplier": 0.4, "logits_scaling": 2.0,
+    }),
     "gpt2": Kind("GPT2LMHeadModel", "gpt2", {
         "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 512, "n_ctx": 512,
     }),
