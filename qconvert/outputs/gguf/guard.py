@@ -8,7 +8,7 @@ from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
 from qconvert.inputs.tokenizer.registry import BYTE_LEVEL, MERGED_PIECES
 from qconvert.models.registry import ARCHITECTURES
-from qconvert.outputs.gguf.loader import Layout, Shape
+from qconvert.outputs.gguf.loader import Dimensions, Shape
 
 TOKENS = "tokenizer.ggml.tokens"
 
@@ -118,16 +118,16 @@ def _vocabulary(model: Gguf) -> Iterator[Problem]:
 
 
 def _tensors(model: Gguf) -> Iterator[Problem]:
-    layout = Layout(model.metadata, model.tensors)
-    if layout.blocks > MAX_TENSORS // 16:
-        yield Problem("over-limit", f"`block_count` is {layout.blocks:,}, which no model has", _CONVERT)
+    dimensions = Dimensions(model.metadata, model.tensors)
+    if dimensions.blocks > MAX_TENSORS // 16:
+        yield Problem("over-limit", f"`block_count` is {dimensions.blocks:,}, which no model has", _CONVERT)
         return
-    if layout.architecture not in ARCHITECTURES:
+    if dimensions.architecture not in ARCHITECTURES:
         return
-    expected = dict(layout.tensors())
+    expected = dict(dimensions.tensors())
     if "output.weight" in model.tensors and "token_embd.weight" in model.tensors:
-        expected["output.weight"] = (model.tensors["token_embd.weight"].rows, layout.width)
-    drafts = range(layout.blocks - layout.count("nextn_predict_layers"), layout.blocks)
+        expected["output.weight"] = (model.tensors["token_embd.weight"].rows, dimensions.width)
+    drafts = range(dimensions.blocks - dimensions.count("nextn_predict_layers"), dimensions.blocks)
     if absent := [name for name in expected if name not in model.tensors]:
         symptom = f"missing tensor '{absent[0]}'"
         if drafts and _block(absent[0]) in drafts:
@@ -136,8 +136,8 @@ def _tensors(model: Gguf) -> Iterator[Problem]:
         else:
             yield Problem("missing-tensor", f"it lacks {fold_names(absent)}", _CONVERT, symptom=symptom)
     yield from _misshapen(model, expected)
-    if extra := [name for name in model.tensors if _block(name) >= layout.blocks]:
-        message = f"{fold_names(extra)} lie beyond the {layout.blocks} blocks that the metadata counts"
+    if extra := [name for name in model.tensors if _block(name) >= dimensions.blocks]:
+        message = f"{fold_names(extra)} lie beyond the {dimensions.blocks} blocks that the metadata counts"
         yield Problem("extra-tensor", message, _CONVERT, symptom="done_getting_tensors: wrong number of tensors")
 
 

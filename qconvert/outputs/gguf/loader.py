@@ -20,7 +20,7 @@ class Attention:
     has_cache: bool  # not if it shares an earlier layer's keys, or is recurrent
 
 
-class Layout:
+class Dimensions:
     """A language model's dimensions. A value that is absent, or is no count, reads as 0."""
 
     def __init__(self, metadata: Mapping[str, Any], names: Mapping[str, object]) -> None:
@@ -111,3 +111,6 @@ class Layout:
             if architecture.has_gate:
                 shapes["ffn_gate"] = (hidden, self.width)
         return shapes
+
+
+Layout = Dimensions
