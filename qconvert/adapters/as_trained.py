@@ -13,6 +13,7 @@ from qconvert.adapters.trainers.quantization import Loading, recorded_loading
 from qconvert.base.errors import Refusal, refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.tensor import show_packings
 from qconvert.models import registry
 from qconvert.models.family import Trait
 
@@ -33,7 +34,7 @@ def base_as_trained(
     base: Checkpoint, adapters: Sequence[Adapter], choice: Choice, merged: Sequence[record.Entry]
 ) -> tuple[Checkpoint, FourBit | None]:
     """With a note on what it is, and the settings if it is simulated. `merged` is the record of an output to match."""
-    packings = " and ".join(sorted({tensor.packing for tensor in base.tensors.values() if tensor.packing}))
+    packings = show_packings(base.tensors.values())
     if packings:
         _require_no_simulation(choice, f"`{base.label}` is already packed as {packings}")
         if adapters:

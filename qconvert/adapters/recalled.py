@@ -9,6 +9,7 @@ from qconvert.base.memory import recent
 from qconvert.core.dora import DoraUpdate
 from qconvert.core.factors import Factors, total
 from qconvert.core.lowrank import LowRank, Merged
+from qconvert.core.packing import UNRECORDED
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import Parts, Tensor
 from qconvert.core.views import Computed, combined
@@ -79,7 +80,7 @@ class Recalled(Tensor):
         super().__init__(current.shape, current.dtype)
         stored, self.change = record.stored, record.change
         base = _sum(stored, record.change.update(stored, -record.kept))
-        base.packing = "packed" if record.was_packed else None
+        base.packing = UNRECORDED if record.was_packed else None
         update = earlier = record.change.update(stored, 1)
         if current.parts:
             update = _sum(current.parts.update, earlier)

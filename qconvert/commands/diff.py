@@ -72,7 +72,7 @@ def diff(
 
 def _difference(pair: Pair, tiles: list[tuple[float, float, float, float]]) -> TensorDifference:
     first, second = pair.first, pair.second
-    types, shapes = (first.packing or first.dtype, second.packing or second.dtype), (first.shape, second.shape)
+    types, shapes = (first.stored_as, second.stored_as), (first.shape, second.shape)
     sums = np.array(tiles or [(0.0,) * 4])
     if first.shape != second.shape or not np.isfinite(sums).all():
         return TensorDifference(pair.name, types, shapes, None, None)

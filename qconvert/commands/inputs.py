@@ -15,6 +15,7 @@ from qconvert.adapters.repeats import refuse_repeats
 from qconvert.base.errors import refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.tensor import show_packings
 from qconvert.inputs.folder import is_model, read_config
 from qconvert.inputs.location import Location, Source, locate
 from qconvert.models.loading import open_checkpoint
@@ -110,10 +111,10 @@ def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[
 
 def _warn_of_repacking(checkpoint: Checkpoint) -> None:
     """`merge_and_unload` on a bitsandbytes model saves files of the same form as a plain quantized release's."""
-    packings = {tensor.packing for tensor in checkpoint.tensors.values()} & {"nf4", "fp4", "int8"}
+    packings = show_packings(t for t in checkpoint.tensors.values() if t.packing and t.packing.is_bitsandbytes)
     if packings and not _is_quantized_release(checkpoint):
         warn(
-            f"`{checkpoint.label}` is packed as {' and '.join(sorted(map(str, packings)))}; if it came from "
+            f"`{checkpoint.label}` is packed as {packings}; if it came from "
             "`merge_and_unload`, it was packed again and its fine-tune is probably lost: merge from the adapter "
             "instead, with `--base` and `--adapter`"
         )

@@ -2,13 +2,14 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from qconvert.base.dtypes import Bytes, Floats
 from qconvert.base.memory import scratch
+from qconvert.core.packing import Packing
 from qconvert.kernels.operand import Operand, floats
 
 TILE_WEIGHTS = 1 << 20
@@ -23,7 +24,7 @@ class Tensor(ABC):
 
     shape: tuple[int, ...]
     dtype: str  # the type of the values; for a packed tensor, the type that they unpack to
-    packing: str | None = None  # how they are stored if not plainly, such as `nf4`
+    packing: Packing | None = None  # how they are stored, if not plainly
     parts: "Parts | None" = None  # set where an adapter changed them
     operand_bits = 32  # about what a value takes in an `operand`
 
@@ -35,6 +36,11 @@ class Tensor(ABC):
         self.rows = math.prod(self.shape[:-1])
         # The rows of one matrix: all of them, or one expert's in a stack.
         self.matrix_rows = self.shape[-2] if len(self.shape) > 1 else 1
+
+    @property
+    def stored_as(self) -> str:
+        """The name of the packing, or else of the dtype."""
+        return str(self.packing or self.dtype)
 
     @abstractmethod
     def read_into(self, start: int, out: Floats) -> None:
@@ -82,7 +88,7 @@ class Tensor(ABC):
         return self.matrix_rows if is_stack else self.rows
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {self.packing or self.dtype} {list(self.shape)}>"
+        return f"<{type(self).__name__} {self.stored_as} {list(self.shape)}>"
 
 
 @dataclass(frozen=True)
@@ -94,6 +100,11 @@ class Parts:
     # What of `update` was merged into the base's folder before this run. It is `update` itself where that is all.
     earlier: Tensor | None = None
     is_exact: bool = True  # False if the sum is only close to the values, as where the base is an estimate
+
+
+def show_packings(tensors: Iterable[Tensor]) -> str:
+    """Such as `int8 and nf4`. Empty if none is packed."""
+    return " and ".join(sorted({tensor.stored_as for tensor in tensors if tensor.packing}))
 
 
 def same_values(a: Tensor, b: Tensor) -> bool:

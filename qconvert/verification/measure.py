@@ -36,7 +36,7 @@ class Measure:
 
     @property
     def stored_as(self) -> str:
-        return self.output.packing or self.output.dtype
+        return self.output.stored_as
 
     @property
     def is_finite(self) -> bool:

@@ -73,7 +73,7 @@ class Subject:
         counts: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
             if not name.startswith("rope_"):  # a GGUF keeps its RoPE settings as tensors
-                counts[tensor.packing or tensor.dtype] += tensor.size
+                counts[tensor.stored_as] += tensor.size
         return Counter(dict(counts.most_common()))
 
     def describe(self) -> str:

@@ -82,8 +82,8 @@ def _judge_rest(measures: Sequence[Measure], adapted: Sequence[Measure]) -> list
                 return [
                     Problem("wrong-base", message, "give the base that it was made from", found="a gap of " + found)
                 ]
-            packing = next((m.base.packing for m in layers if m.base.packing), "")
-            least, most = _GAP_OF_8_BITS if packing.endswith("8") else _GAP_OF_4_BITS
+            packing = next((m.base.packing for m in layers if m.base.packing), None)
+            least, most = _GAP_OF_8_BITS if packing and packing.bits == 8 else _GAP_OF_4_BITS
             if least < size < most:
                 return [_sibling(bool(packing), found)]
     if changed := [m for m in measures if _is_changed(m)]:

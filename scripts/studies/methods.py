@@ -7,6 +7,7 @@ import numpy as np
 
 from qconvert.base.dtypes import byte_size
 from qconvert.core.lowrank import Merged
+from qconvert.core.packing import FOUR_BIT
 from qconvert.core.plan import Entry
 from qconvert.core.views import constant
 from qconvert.engine.encoding import Rows
@@ -31,7 +32,7 @@ def ggml(kind, base, update, is_packed):
 def qconvert(kind, base, update, is_packed, keep_update=True):
     """What ships: the converter's own tiles."""
     source = constant(_in_runs(base))
-    source.packing = "nf4" if is_packed else None
+    source.packing = FOUR_BIT["nf4"] if is_packed else None
     entry = Entry("weight", Merged(source, constant(_in_runs(update))), kind)
     data = np.empty((source.rows, byte_size(kind, (source.width,))), np.uint8)
     for start, stop in entry.tensor.tiles():

@@ -18,6 +18,7 @@ from qconvert.adapters import record
 from qconvert.base.errors import Refusal
 from qconvert.base.warning import ConversionWarning
 from qconvert.commands.inputs import Inputs, open_model
+from qconvert.core.packing import FOUR_BIT
 from tests.support import tiny
 from tests.support.folders import DOWN, UP, WEIGHTS, write_adapter, write_base
 
@@ -170,7 +171,7 @@ def test_the_note_is_for_what_may_be_qlora():
     assert notes(model_type="bert") == ()
 
 
-@pytest.mark.parametrize(("version", "packing"), [("4.51.3", "nf4"), ("5.1.0", None)])
+@pytest.mark.parametrize(("version", "packing"), [("4.51.3", FOUR_BIT["nf4"]), ("5.1.0", None)])
 def test_transformers_4_packed_experts_and_routers(version, packing):
     names = [f"model.layers.0.block_sparse_moe.{name}.weight" for name in ("gate", "experts.0.w1")]
     write_base(Path("base"), WEIGHTS | {name: WEIGHTS[UP].copy() for name in names}, model_type="mixtral")
@@ -187,7 +188,7 @@ def test_a_merged_folder_is_quantized_only_if_training_loaded_it():
     on_original = open_model("second", Inputs(base="first")).tensors[UP]
     np.testing.assert_allclose(on_original.array(), first + 0.2, atol=1e-5)
     write_adapter(Path("second"), "first", 0.2)
-    assert open_model("second", Inputs()).tensors[UP].parts.base.packing == "nf4"
+    assert open_model("second", Inputs()).tensors[UP].parts.base.stored_as == "nf4"
     shutil.copytree("first", "renamed")
     with pytest.raises(Refusal, match="under another name"):
         open_model("second", Inputs(base="renamed"))

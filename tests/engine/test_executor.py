@@ -11,6 +11,7 @@ from qconvert.base.dtypes import NUMPY_TYPES, byte_size
 from qconvert.base.errors import Refusal
 from qconvert.core import views
 from qconvert.core.lowrank import LowRank, Merged
+from qconvert.core.packing import NF4
 from qconvert.core.plan import Entry, WeightFile
 from qconvert.core.stored import InputFile, Stored
 from qconvert.engine.encoding import JOB_BYTES, row_ranges
@@ -34,7 +35,7 @@ def written(folder, tensor, dtypes, threads=2, name="weight", importance=None, k
 def with_update(base, rank=5):
     rng = np.random.default_rng(0)
     left, right = (rng.normal(0, 0.01, size).astype(np.float32) for size in ((base.rows, rank), (rank, base.width)))
-    base.packing = "nf4"  # so that the update is steered
+    base.packing = NF4  # so that the update is steered
     return Merged(base, LowRank(base.shape, rank, lambda _: left, lambda _: right))
 
 

@@ -10,6 +10,7 @@ from qconvert.base.dtypes import BLOCK_TYPES
 from qconvert.base.errors import Refusal
 from qconvert.core import views
 from qconvert.core.lowrank import LowRank, Merged
+from qconvert.core.packing import NF4
 from qconvert.core.plan import Entry, WeightFile
 from qconvert.engine import read_back
 from qconvert.engine.executor import run
@@ -30,7 +31,7 @@ def write(folder, tensors, dtype, importance=None):
 
 def merged(values, left, right):
     base = views.constant(values)
-    base.packing = "nf4"  # so that the update is steered
+    base.packing = NF4  # so that the update is steered
     return Merged(base, LowRank(SHAPE, len(right), lambda _: left, lambda _: right))
 
 

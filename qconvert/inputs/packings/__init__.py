@@ -51,7 +51,7 @@ def unpack(
                 tensors[name] = views.transpose(tensor) if is_turned else tensor
     except Refusal as refused:
         return {**rest, **tensors}, list(refused.problems)
-    if any("fp8" in str(t.packing) or "compressed" in str(t.packing) for t in tensors.values()):
+    if any(t.packing and t.packing.method in ("fp8", "compressed-tensors") for t in tensors.values()):
         rest = {name: tensor for name, tensor in rest.items() if not _RUN_TIME_SCALE.search(name)}
     problems = list(_unclaimed(rest, config))
     if twice := [name for name in tensors if name in rest]:

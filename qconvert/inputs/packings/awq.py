@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.base.dtypes import Floats
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
@@ -48,5 +49,7 @@ def _weight(module: str, stored: dict[str, Stored], config: dict[str, Any]) -> T
         for row, values in slabs(codes, begin // 8, end // 8):
             regroup_awq(np.ascontiguousarray(values), words[row // 8 :])
 
-    scheme = Scheme("awq int4", scale_dtype(scales, config), 4, "zero point", codes.rows // scales.rows)
+    scheme = Scheme(
+        Packing("awq", "int4", bits=4), scale_dtype(scales, config), "zero point", codes.rows // scales.rows
+    )
     return PackedColumns(name, (8 * codes.width, codes.rows), scheme, scales, fill)

@@ -18,6 +18,7 @@ from qconvert.base import limits
 from qconvert.base.dtypes import TORCH_NAMES, Bytes, Floats, float_type
 from qconvert.base.errors import refusal, show_shape
 from qconvert.base.memory import recent, scratch
+from qconvert.core.packing import FOUR_BIT, FP4, INT8
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import parse_object
@@ -63,7 +64,7 @@ class _FourBit(Tensor):
                 raise damaged(name, f"has an unusable `{key}`", found=repr(state.get(key)))
             return state[key]
 
-        self.packing = setting("quant_type", lambda value: value == levels and value in ("nf4", "fp4"))
+        self.packing = FOUR_BIT[setting("quant_type", lambda value: value == levels and value in FOUR_BIT)]
         shape = setting("shape", _is_shape)
         super().__init__(shape, str(float_type(setting("dtype", lambda value: float_type(str(value))))))
         limits.require_within(self.width, limits.ROW, f"the row length of `{name}`")
@@ -93,7 +94,7 @@ class _FourBit(Tensor):
     def _read_tables(self) -> Floats:
         """The 16 levels; then, with double quantization, the scales' 256 levels and their own scales."""
         tables = np.concatenate([table.read().ravel() for table in self._tables])
-        if self.packing == "fp4" and tables[8] == 0:
+        if self.packing == FP4 and tables[8] == 0:
             tables[8] = -0.0  # FP4's top bit is a sign, which bitsandbytes' kernels apply to zero too
         return tables
 
@@ -145,7 +146,7 @@ def _is_shape(value: Any) -> bool:
 class _Int8(Tensor):
     """`weight` holds codes, and `SCB` the largest magnitude in each row. Outliers are split off only at run time."""
 
-    packing = "int8"
+    packing = INT8
 
     def __init__(self, module: str, stored: dict[str, Stored], config: dict[str, Any]) -> None:
         name = module + "weight"

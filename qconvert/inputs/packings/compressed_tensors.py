@@ -13,6 +13,7 @@ from qconvert.base.dtypes import Floats
 from qconvert.base.errors import show_shape
 from qconvert.base.memory import recent
 from qconvert.core import views
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
@@ -73,8 +74,8 @@ def _weight(name: str, stored: dict[str, Stored], config: dict[str, Any], scheme
     zeros: Tensor | float = middle
     if formula != "e4m3" and (is_asymmetric or name + "_zero_point" in stored):
         zeros = _zero_points(name, claim(stored, name, name + "_zero_point", ["I32", "I8"]), scales, bits, middle)
-    packing = "compressed-tensors " + ("fp8" if formula == "e4m3" else f"int{bits}")
-    scheme = Scheme(packing, scale_dtype(scales, config), bits, formula, group, order)
+    packing = Packing("compressed-tensors", "fp8" if formula == "e4m3" else f"int{bits}", bits)
+    scheme = Scheme(packing, scale_dtype(scales, config), formula, group, order)
     return PackedRows(name, shape, scheme, codes, scales, zeros, height)
 
 

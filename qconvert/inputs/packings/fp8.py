@@ -5,6 +5,7 @@ The scales are `weight_scale_inv` (DeepSeek and transformers; they multiply, des
 
 from typing import Any
 
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import FLOAT_TYPES, claim, unsupported
@@ -28,6 +29,6 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tenso
             scales, height, group = scale_grid(
                 name, codes.shape, scales, [settings.get("weight_block_size", (128, 128))]
             )
-            scheme = Scheme("fp8", scale_dtype(scales, config), 8, "e4m3", group)
+            scheme = Scheme(Packing("fp8", "fp8", bits=8), scale_dtype(scales, config), "e4m3", group)
             tensors[name] = PackedRows(name, codes.shape, scheme, codes, scales, height=height)
     return tensors

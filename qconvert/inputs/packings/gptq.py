@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.base.dtypes import Floats
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
@@ -60,7 +61,8 @@ def _weight(module: str, stored: dict[str, Stored], config: dict[str, Any], is_v
         for row, values in slabs(codes, begin, end):
             words[row : row + len(values), : end - begin] = values
 
-    scheme = Scheme(f"gptq int{bits:g}", scale_dtype(scales, config), int(bits), "zero point", group, order)
+    packing = Packing("gptq", f"int{bits:g}", int(bits))
+    scheme = Scheme(packing, scale_dtype(scales, config), "zero point", group, order)
     return PackedColumns(name, (rows, width), scheme, scales, fill)
 
 

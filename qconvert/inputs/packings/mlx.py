@@ -6,6 +6,7 @@ scales, biases   [out, groups]
 
 from typing import Any
 
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, modules_with, unsupported
@@ -29,6 +30,6 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tenso
             raise damaged(name, "has no group size in the config")
         codes = claim(stored, name, name, ["U32"])
         scales, biases = claim(stored, name, module + ".scales"), claim(stored, name, module + ".biases")
-        scheme = Scheme(f"mlx int{bits}", scales.dtype, bits, "bias", group)
+        scheme = Scheme(Packing("mlx", f"int{bits}", bits), scales.dtype, "bias", group)
         tensors[name] = PackedRows(name, (*codes.shape[:-1], scales.width * group), scheme, codes, scales, biases)
     return tensors

@@ -11,6 +11,7 @@ import numpy as np
 from qconvert.base.dtypes import Bytes, Floats
 from qconvert.base.errors import show_shape
 from qconvert.base.memory import recent
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor, pieces
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with
@@ -25,7 +26,7 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tenso
 
 
 class _Experts(Tensor):
-    packing = "mxfp4"
+    packing = Packing("mxfp4", "mxfp4", bits=4)
 
     def __init__(self, name: str, stored: dict[str, Stored]) -> None:
         self._codes, self._exponents = (claim(stored, name, name + part, ["U8"]) for part in ("_blocks", "_scales"))

@@ -15,6 +15,7 @@ from qconvert.base.dtypes import NUMPY_TYPES, Floats
 from qconvert.base.errors import show_shape
 from qconvert.base.memory import recent, scratch
 from qconvert.core import views
+from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor, pieces
 from qconvert.formats.safetensors import check_shape
@@ -36,9 +37,8 @@ _SPARE_COLUMNS = 32
 
 @dataclass(frozen=True)
 class Scheme:
-    packing: str
+    packing: Packing
     dtype: str  # what the format's own library rounds the values to
-    bits: int
     formula: Formula
     group: int  # how many neighbours in a row share a scale
     order: Stored | None = None  # act-order: each column's group, in place of runs of `group`
@@ -61,7 +61,7 @@ class PackedRows(Tensor):
         super().__init__(shape, scheme.dtype)
         self.packing = scheme.packing
         code_bits = 8 * codes.row_bytes // codes.width if codes.size else 8
-        expect(name, codes, (*self.shape[:-1], ceil_div(self.width * scheme.bits, code_bits)))
+        expect(name, codes, (*self.shape[:-1], ceil_div(self.width * scheme.packing.bits, code_bits)))
         grid = (*self.shape[:-2], ceil_div(self.matrix_rows, height), ceil_div(self.width, scheme.group))
         for table in (scales, offsets):
             if isinstance(table, Tensor):
@@ -76,9 +76,9 @@ class PackedRows(Tensor):
         scales, offsets = self._rows_of(self._scales, start, count), self._rows_of(self._offsets, start, count)
         codes = self._codes.byte_range(start * row_bytes, (start + count) * row_bytes, "scaled codes")
         group = min(scheme.group, self.width)
-        if scheme.bits in (4, 8) and scheme.order is None and group % 32 == self.width % 32 == 0:
+        if scheme.packing.bits in (4, 8) and scheme.order is None and group % 32 == self.width % 32 == 0:
             formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[self.dtype]
-            unpack_scaled.by_rows(codes, scheme.bits, group, scales, offsets, formula, kind, out)
+            unpack_scaled.by_rows(codes, scheme.packing.bits, group, scales, offsets, formula, kind, out)
             return
         matrix = codes.reshape(count, row_bytes)
         words = (np.pad(matrix, ((0, 0), (0, -row_bytes % 4))) if row_bytes % 4 else matrix).view(np.int32)
@@ -116,7 +116,7 @@ class PackedColumns(Tensor):
         self.packing = scheme.packing
         expect(name, scales, (ceil_div(self.width, scheme.group), self.rows))
         self._name, self._scheme, self._scales, self._fill = name, scheme, scales, fill
-        self._height = 2 * scales.rows + ceil_div(self.width * scheme.bits, 32)
+        self._height = 2 * scales.rows + ceil_div(self.width * scheme.packing.bits, 32)
         self._band = 32 * ceil_div(self.rows, 32 * ceil_div(4 * self._height * self.rows, _BAND_BYTES))
 
     def read_into(self, start: int, out: Floats) -> None:
@@ -149,7 +149,7 @@ def _decode_columns(name: str, scheme: Scheme, table: Words, first: int, out: Fl
     formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[scheme.dtype]
     square = scratch("scaled square", (16, 32), np.float32)
     with padded(out, 16, 16) as target:
-        unpack_scaled.by_columns(table, count, first, scheme.bits, groups, formula, kind, square, target)
+        unpack_scaled.by_columns(table, count, first, scheme.packing.bits, groups, formula, kind, square, target)
 
 
 @contextmanager

@@ -6,6 +6,7 @@ import numpy as np
 
 from qconvert.base.dtypes import Bytes, Floats, byte_size
 from qconvert.base.memory import recent, scratch
+from qconvert.core.packing import FOUR_BIT, FP4
 from qconvert.core.tensor import TILE_WEIGHTS, Tensor
 from qconvert.kernels.operand import KINDS
 
@@ -35,7 +36,7 @@ class RoundTrip(Tensor):
 
     def __init__(self, source: Tensor, double_quant: bool, quant_type: str = "nf4") -> None:
         super().__init__(source.shape, source.dtype)
-        self.packing = quant_type
+        self.packing = FOUR_BIT[quant_type]
         self._source, self._double_quant = source, double_quant
 
     def read_into(self, start: int, out: Floats) -> None:
@@ -47,7 +48,7 @@ class RoundTrip(Tensor):
         values = out.reshape(-1) if is_whole else np.empty(count * _BLOCK, np.float32)
         sizes = self._read_blocks(first, values)
         scales = recent(self, self._rounded_scales)[first : first + count] if self._double_quant else sizes
-        unpack_round_trip.snap(values, sizes, scales, self.packing == "fp4", KINDS[self.dtype])
+        unpack_round_trip.snap(values, sizes, scales, self.packing == FP4, KINDS[self.dtype])
         if not is_whole:
             out.reshape(-1)[:] = values[skip : skip + out.size]
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from qconvert.base.dtypes import TORCH_NAMES
 from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.core.tensor import Tensor, same_values
+from qconvert.core.tensor import Tensor, same_values, show_packings
 from qconvert.inputs.packings.settings import model_dtype, quantization_settings
 from qconvert.models import anatomy, registry
 from qconvert.models.description import tensor_problems
@@ -43,7 +43,7 @@ def check_tensors(model: Checkpoint, skipped: list[str]) -> list[Problem]:
 
 
 def packings(tensors: Mapping[str, Tensor]) -> str:
-    return " and ".join(sorted({tensor.packing for tensor in tensors.values() if tensor.packing}))
+    return show_packings(tensors.values())
 
 
 def main_type(tensors: Mapping[str, Tensor]) -> str | None:

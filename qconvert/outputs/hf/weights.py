@@ -10,6 +10,7 @@ from qconvert.base.dtypes import TORCH_NAMES, float_type
 from qconvert.base.errors import refusal
 from qconvert.base.version import VERSION
 from qconvert.core.checkpoint import Checkpoint
+from qconvert.core.packing import FP4, NF4
 from qconvert.core.plan import Entry, Plan
 from qconvert.core.tensor import Tensor
 from qconvert.formats.safetensors import weight_file
@@ -50,7 +51,7 @@ def default_dtype(checkpoint: Checkpoint) -> str:
         return _commonest(checkpoint.tensors.values()) or "F32"
     settings = checkpoint.config.get("quantization_config") or checkpoint.text_config.get("quantization_config")
     # An 8-bit config holds the 4-bit fields too, at their defaults.
-    is_4bit = isinstance(settings, dict) and any(tensor.packing in ("nf4", "fp4") for tensor in packed)
+    is_4bit = isinstance(settings, dict) and any(tensor.packing in (NF4, FP4) for tensor in packed)
     recorded = float_type(str(settings.get("bnb_4bit_compute_dtype"))) if settings and is_4bit else None
     recorded = recorded or _commonest(packed)
     # float32 is left by k-bit preparation. Gemma's float16 is left by a T4, and overflows.

@@ -6,6 +6,7 @@ import pytest
 from qconvert.base.dtypes import BLOCK_TYPES, NUMPY_TYPES
 from qconvert.core import views
 from qconvert.core.lowrank import Merged
+from qconvert.core.packing import FOUR_BIT
 from qconvert.core.plan import Entry, WeightFile
 from qconvert.engine.executor import run
 from qconvert.kernels.nibbles import NF4_LEVELS
@@ -40,7 +41,7 @@ def quantized(folder, tensor, kind, keep_update=True):
 
 def merged(base, update, packing):
     source = views.constant(base)
-    source.packing = packing
+    source.packing = FOUR_BIT.get(packing)
     return Merged(source, views.constant(update))
 
 

@@ -41,7 +41,7 @@ def test_every_value_equals_the_librarys(case):
     digests = {name: hashlib.sha256((t.array() + 0).tobytes()).hexdigest() for name, t in tensors.items()}
     assert digests == read_json(FOLDER / case / "expected.json")["sha256"]
     family = case.split("-")[0].replace("ct", "compressed-tensors")
-    assert {tensor.packing.split()[0] for tensor in tensors.values() if tensor.packing} == {family}
+    assert {tensor.packing.method for tensor in tensors.values() if tensor.packing} == {family}
 
 
 @pytest.mark.parametrize("case", CASES)
