@@ -11,7 +11,7 @@ from qconvert.core.tensor import Tensor
 from qconvert.inputs import packings
 from qconvert.inputs.folder import Weights, read_config, read_weights
 from qconvert.inputs.packings.claims import unsupported
-from qconvert.inputs.packings.settings import quantization_method
+from qconvert.inputs.packings.config import quantization_method
 from qconvert.models import registry
 from qconvert.models.family import Trait
 from qconvert.models.text_only import is_multimodal

@@ -16,7 +16,7 @@ from qconvert.base.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.yaml_file import parse_yaml
 from qconvert.inputs.hub_files import training_folders
-from qconvert.inputs.packings.settings import model_dtype, quantization_settings
+from qconvert.inputs.packings.config import model_dtype, quantization_config
 
 _TEXT_BYTES = 1 << 20
 _TOWERS = ("vision_tower", "visual", "audio_tower", "vision_embedder", "embed_vision", "embed_audio")
@@ -121,7 +121,7 @@ def _saved_config(path: Path) -> Loading | None:
     if "model_type" not in config:
         return None
     experts: Experts = "linear" if str(config.get("transformers_version")).startswith("4.") else "float"
-    settings = quantization_settings(config)
+    settings = quantization_config(config)
     return _transformers(settings, path, model_dtype(config), experts) if settings else Loading()
 
 

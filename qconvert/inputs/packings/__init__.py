@@ -10,7 +10,7 @@ from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings import awq, bitsandbytes, compressed_tensors, expert_linears, fp8, gptq, mlx, mxfp4
 from qconvert.inputs.packings.claims import OTHER_RELEASE, unsupported
-from qconvert.inputs.packings.settings import quantization_method, quantization_settings
+from qconvert.inputs.packings.config import quantization_config, quantization_method
 
 # Removes the tensors that it claims from the dict, companions included, and returns them unpacked.
 Decoder: TypeAlias = Callable[[dict[str, Stored], dict[str, Any]], dict[str, Tensor]]
@@ -73,7 +73,7 @@ def check_method(config: dict[str, Any]) -> None:
 
 def _unclaimed(rest: dict[str, Stored], config: dict[str, Any]) -> Iterator[Problem]:
     """What is packed and yet no decoder's. Casting it would give a model that loads and talks nonsense."""
-    float_storage = quantization_settings(config).get("bnb_4bit_quant_storage", "uint8") != "uint8"
+    float_storage = quantization_config(config).get("bnb_4bit_quant_storage", "uint8") != "uint8"
     flattened, unscaled, integers, companions = [], [], [], []
     for name, tensor in rest.items():
         is_column = len(tensor.shape) == 2 and tensor.width == 1

@@ -14,8 +14,8 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
+from qconvert.inputs.packings.config import quantization_config, quantization_method
 from qconvert.inputs.packings.scaled import PackedColumns, Scheme, Words, scale_dtype, slabs, split_words
-from qconvert.inputs.packings.settings import quantization_method, quantization_settings
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each output in its word
 
@@ -23,7 +23,7 @@ _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each output in its word
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
     if quantization_method(config) != "awq":  # its other layouts have the same names
         return {}
-    settings = quantization_settings(config)
+    settings = quantization_config(config)
     for key in ("version", "format", "checkpoint_format"):
         if (layout := str(settings.get(key) or "gemm").lower()) != "gemm":
             raise unsupported(f"AWQ in the `{layout}` layout")

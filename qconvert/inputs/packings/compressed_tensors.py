@@ -17,8 +17,8 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
+from qconvert.inputs.packings.config import quantization_config, quantization_method
 from qconvert.inputs.packings.scaled import Formula, PackedRows, Scheme, ceil_div, scale_dtype, scale_grid, split_words
-from qconvert.inputs.packings.settings import quantization_method, quantization_settings
 
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", "mixed-precision", "dense", None)
 
@@ -26,7 +26,7 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
     if quantization_method(config) != "compressed-tensors":  # the names alone do not tell its formats apart
         return {}
-    schemes = _schemes(quantization_settings(config))
+    schemes = _schemes(quantization_config(config))
     return {
         name: _weight(name, stored, config, schemes)
         for name in (m + ".weight" for m in modules_with(stored, ".weight_scale"))

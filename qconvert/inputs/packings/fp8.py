@@ -9,14 +9,14 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import FLOAT_TYPES, claim, unsupported
+from qconvert.inputs.packings.config import quantization_config
 from qconvert.inputs.packings.scaled import PackedRows, Scheme, scale_dtype, scale_grid
-from qconvert.inputs.packings.settings import quantization_settings
 
 _POWERS_OF_TWO = ("U8", "F8_E8M0")
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
-    settings = quantization_settings(config)
+    settings = quantization_config(config)
     tensors: dict[str, Tensor] = {}
     for name in [name for name, tensor in stored.items() if tensor.dtype.startswith("F8")]:
         if key := next((name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored), None):

@@ -15,14 +15,14 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
+from qconvert.inputs.packings.config import quantization_config, quantization_method
 from qconvert.inputs.packings.scaled import PackedColumns, Scheme, Words, ceil_div, scale_dtype, slabs, split_words
-from qconvert.inputs.packings.settings import quantization_method, quantization_settings
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
     if quantization_method(config) != "gptq":  # only the config tells the two versions apart
         return {}
-    settings = quantization_settings(config)
+    settings = quantization_config(config)
     version = str(settings.get("checkpoint_format") or settings.get("format") or "gptq").lower()
     if settings.get("is_marlin_format") or version not in ("gptq", "gptq_v2"):
         raise unsupported(f"GPTQ in the `{'marlin' if settings.get('is_marlin_format') else version}` format")
@@ -47,10 +47,10 @@ def _weight(module: str, stored: dict[str, Stored], config: dict[str, Any], is_v
     width = codes.rows * per_word
     expect(name, codes, (codes.rows, rows))
     expect(name, zeros, (scales.rows, rows // per_word))
-    group, order = quantization_settings(config).get("group_size"), None
+    group, order = quantization_config(config).get("group_size"), None
     if type(group) is not int or group < 1 or ceil_div(width, group) != scales.rows:
         group = ceil_div(width, scales.rows)
-    if module + ".g_idx" in stored or (quantization_settings(config).get("desc_act") and scales.rows > 1):
+    if module + ".g_idx" in stored or (quantization_config(config).get("desc_act") and scales.rows > 1):
         order = claim(stored, name, module + ".g_idx", ["I32"])
 
     def fill(begin: int, end: int, zero_points: Floats, words: Words) -> None:

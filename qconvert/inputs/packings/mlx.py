@@ -10,8 +10,8 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, modules_with, unsupported
+from qconvert.inputs.packings.config import quantization_method
 from qconvert.inputs.packings.scaled import PackedRows, Scheme
-from qconvert.inputs.packings.settings import quantization_method
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:

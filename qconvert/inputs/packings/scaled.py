@@ -20,7 +20,7 @@ from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor, pieces
 from qconvert.formats.safetensors import check_shape
 from qconvert.inputs.packings.claims import damaged, expect
-from qconvert.inputs.packings.settings import model_dtype
+from qconvert.inputs.packings.config import model_dtype
 from qconvert.kernels.operand import KINDS
 
 Words: TypeAlias = NDArray[np.int32]

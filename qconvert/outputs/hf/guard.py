@@ -8,7 +8,7 @@ from qconvert.base.dtypes import TORCH_NAMES
 from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.tensor import Tensor, same_values, show_packings
-from qconvert.inputs.packings.settings import model_dtype, quantization_settings
+from qconvert.inputs.packings.config import model_dtype, quantization_config
 from qconvert.models import anatomy, registry
 from qconvert.models.description import tensor_problems
 from qconvert.models.family import Trait
@@ -88,7 +88,7 @@ def _packing(model: Checkpoint) -> Iterator[Problem]:
         if {"nf4", "fp4"} & set(kinds.split()):
             symptom = f"Can not map tensor '{packed[0]}.absmax' (llama.cpp), unknown data type: U8 (Ollama)"
         yield Problem("still-packed", message, hint, "error", "16-bit floats", kinds, symptom)
-    elif settings := quantization_settings(model.config):
+    elif settings := quantization_config(model.config):
         message = "`config.json` has a `quantization_config`, and no weight is packed"
         hint = f"delete it at every level of the config, or run `qconvert dequantize {model.label}`"
         found, symptom = str(settings.get("quant_method", "one")), "transformers fails at the first forward pass"

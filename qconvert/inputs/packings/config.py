@@ -5,7 +5,7 @@ from typing import Any
 from qconvert.base.dtypes import float_type
 
 
-def quantization_settings(config: dict[str, Any]) -> dict[str, Any]:
+def quantization_config(config: dict[str, Any]) -> dict[str, Any]:
     """The `quantization_config`, wherever transformers would find it; empty if there is none."""
     for holder in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
@@ -18,7 +18,7 @@ def quantization_method(config: dict[str, Any]) -> str:
     """The config's `quant_method`, or empty. MLX has a key of its own, and names no method."""
     if isinstance(config.get("quantization"), dict):
         return "mlx"
-    return str(quantization_settings(config).get("quant_method") or "").lower()
+    return str(quantization_config(config).get("quant_method") or "").lower()
 
 
 def model_dtype(config: dict[str, Any]) -> str | None:
