@@ -8,7 +8,7 @@ from typing import Any
 
 from qconvert.adapters import fields, health, mlx, peft
 from qconvert.adapters.edits import Edits
-from qconvert.adapters.settings import Settings, read_settings
+from qconvert.adapters.lora_config import LoraConfig, read_settings
 from qconvert.adapters.trainers import tinker, torchtune, unsloth
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.stored import InputFile
@@ -33,7 +33,7 @@ class Adapter:
     revision: str | None  # of that base
     tensors: dict[str, Tensor]  # by their keys in the file
     files: tuple[InputFile, ...]
-    settings: Settings
+    lora_config: LoraConfig
     edits: Edits
     place: Location | None = None  # where it was found; set by `open_adapter_at`
 
@@ -60,7 +60,7 @@ def open_adapter(folder: Path, label: str) -> Adapter:
         raise refusal("adapter-config", message, hint)
     config = read_json(folder / "adapter_config.json")
     from_mlx = _is_mlx(config, folder)
-    settings = Settings(keep_tied=True, from_mlx=True) if from_mlx else read_settings(config)
+    settings = LoraConfig(keep_tied=True, from_mlx=True) if from_mlx else read_settings(config)
     base = (fields.text(config, "model") if from_mlx else "") or fields.text(config, "base_model_name_or_path") or None
     revision = unsloth.base_revision(config) or None
 
@@ -73,7 +73,7 @@ def open_adapter(folder: Path, label: str) -> Adapter:
     tensors: dict[str, Tensor] = {key: t for key, t in stored.items() if not tinker.is_placeholder(key, t)}
     _refuse_hollow(tensors, path)
     if "use_dora" not in config and any(".lora_magnitude_vector" in key for key in tensors):  # torchtune never says
-        settings = replace(settings, dora=True)
+        settings = replace(settings, use_dora=True)
     edits = mlx.read_edits(tensors, config) if from_mlx else peft.read_edits(tensors, settings)
     _refuse_untrained(edits, label)
     health.refuse_not_finite(tensors, edits)

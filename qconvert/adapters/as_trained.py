@@ -163,7 +163,7 @@ def _answer_other(loading: Loading) -> None:
 
 def _may_be_qlora(adapter: Adapter, config: dict[str, Any]) -> bool:
     """bitsandbytes packs linear layers. MLX and Tinker do not use it, and encoders are too small to need it."""
-    is_elsewhere = adapter.settings.from_mlx or any(".unembed_tokens." in key for key in adapter.tensors)  # Tinker's
+    is_elsewhere = adapter.lora_config.from_mlx or any(".unembed_tokens." in key for key in adapter.tensors)  # Tinker's
     is_encoder = "type_vocab_size" in config or registry.has_trait(config, Trait.IS_ENCODER)
     has_linear = any(not lora.embedding and not lora.kernel for lora in adapter.edits.loras)
     return has_linear and not is_elsewhere and not is_encoder and load_in_4bit.can_simulate(config)

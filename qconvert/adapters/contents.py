@@ -16,8 +16,8 @@ import numpy as np
 from qconvert.adapters import peft
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.edits import Saved
+from qconvert.adapters.lora_config import LoraConfig
 from qconvert.adapters.record import KEY as MERGE_RECORD
-from qconvert.adapters.settings import Settings
 from qconvert.adapters.trainers import files as known
 from qconvert.base.errors import Problem, Refusal, fold_names, refusal, refuse_errors
 from qconvert.base.warning import warn
@@ -251,5 +251,5 @@ def _saved_tensors(path: Path, stored: Mapping[str, Stored], adapter: Adapter) -
         raise refusal("adapter-unused", message, "use the adapter that was saved with that file")
     # A tied embedding was trained in place, as one tensor with the head. A frozen copy keeps the tie in the same way.
     shared = tuple(f"{module}.weight" for module in (*EMBEDDING_MODULES, "lm_head"))
-    saved = peft.read_edits(tensors, Settings()).saved
+    saved = peft.read_edits(tensors, LoraConfig({})).saved
     return [replace(item, trained=item.trained or not item.name.endswith(shared)) for item in saved]

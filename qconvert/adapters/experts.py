@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import ParameterLora, misfit
 from qconvert.adapters.trainers import unsloth
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base import limits
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import refusal, show_shape
@@ -42,20 +42,20 @@ class Place:
                 yield name, part.half(which) if len(names) == 2 else part
 
 
-def find_place(draft: Draft, module: str, parameter: str) -> Place | None:
-    if name := draft.find(f"{module}.{parameter}") or draft.find(f"{module}.{parameter}.weight"):
-        return Place(draft.tensors[name].shape, [[name]], whole=True)
+def find_place(model: WorkingCopy, module: str, parameter: str) -> Place | None:
+    if name := model.find(f"{module}.{parameter}") or model.find(f"{module}.{parameter}.weight"):
+        return Place(model.tensors[name].shape, [[name]], whole=True)
     pieces = _HALVES if parameter == "gate_up_proj" else (parameter,)
     experts: list[list[str]] = []
-    while all(found := [draft.find(f"{module}.{len(experts)}.{piece}.weight") for piece in pieces]):
+    while all(found := [model.find(f"{module}.{len(experts)}.{piece}.weight") for piece in pieces]):
         experts.append([str(name) for name in found])
     if not experts:
         return None
-    first = draft.tensors[experts[0][0]]
+    first = model.tensors[experts[0][0]]
     return Place((len(experts), len(pieces) * first.rows, first.width), experts, whole=False)
 
 
-def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Factors, bool]]:
+def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str, Factors, bool]]:
     """For PEFT's `target_parameters`: each tensor's name, its update, and whether that is zero."""
     modules: dict[str, list[ParameterLora]] = defaultdict(list)
     for lora in adapter.edits.parameter_loras:
@@ -63,44 +63,44 @@ def bind_parameters(draft: Draft, adapter: Adapter) -> Iterator[tuple[str, Facto
             raise misfit(lora.module, f"{show_shape(lora.a.shape)} and {show_shape(lora.b.shape)}")
         modules[lora.module].append(lora)
     for module, loras in modules.items():
-        pairs = _pair_up(draft, adapter, module, loras)
+        pairs = _pair_up(model, adapter, module, loras)
         # PEFT lays out all of a module's factors alike, so an oblong parameter shows the way of a square one.
         oblong = [(lora, place.shape) for lora, _, place in pairs if len(place.shape) == 3]
         shown = {shape[2] == lora.a.width for lora, shape in oblong if shape[1] != shape[2]}
-        if registry.has_trait(draft.config, Trait.EXPERTS_TURNED_IF_OBLONG):
+        if registry.has_trait(model.config, Trait.EXPERTS_TURNED_IF_OBLONG):
             shown = set()
         for lora, parameter, place in pairs:
             if len(place.shape) == 2:
                 factors = product(lora.b, lora.a)
             else:
-                family = str(draft.text_config.get("model_type", draft.model_type))
-                grouped = len(lora.b.shape) == 3 or unsloth.is_grouped(adapter.settings.b_layouts, parameter, family)
+                family = str(model.text_config.get("model_type", model.model_type))
+                grouped = len(lora.b.shape) == 3 or unsloth.is_grouped(adapter.lora_config.b_layouts, parameter, family)
                 factors = _stacked(lora, place.shape[0], grouped)
                 square = place.shape[1] == place.shape[2]
                 if not (
-                    (min(shown) if shown else _is_direct(draft, adapter)) if square else factors.shape == place.shape
+                    (min(shown) if shown else _is_direct(model, adapter)) if square else factors.shape == place.shape
                 ):
                     factors = factors.transposed()
             limits.require_within(factors.rank, limits.RANK, f"the rank of `{module}`")
-            scale = adapter.settings.scale(f"{module}.{parameter}", factors.rank, lora.zero)
+            scale = adapter.lora_config.scale(f"{module}.{parameter}", factors.rank, lora.zero)
             yield from ((name, part, lora.zero) for name, part in place.spread(factors.scaled(scale)))
 
 
 def _pair_up(
-    draft: Draft, adapter: Adapter, module: str, loras: list[ParameterLora]
+    model: WorkingCopy, adapter: Adapter, module: str, loras: list[ParameterLora]
 ) -> list[tuple[ParameterLora, str, Place]]:
     """Wrappers nest in the order in which the module registers its parameters, down projections last."""
-    parameters = {target.rpartition(".")[2]: None for target in adapter.settings.target_parameters}
+    parameters = {target.rpartition(".")[2]: None for target in adapter.lora_config.target_parameters}
     places = {
         parameter: place
         for parameter in sorted(parameters, key=lambda name: (name.startswith("down"), name))
-        if any(ends_with(f"{module}.{parameter}", target) for target in adapter.settings.target_parameters)
-        and (place := find_place(draft, module, parameter))
+        if any(ends_with(f"{module}.{parameter}", target) for target in adapter.lora_config.target_parameters)
+        and (place := find_place(model, module, parameter))
     }
     pairs = []
     for lora in sorted(loras, key=lambda lora: -lora.depth):
         if not places:
-            draft.unmatched(module, adapter)
+            model.unmatched(module, adapter)
             break
         # Over bitsandbytes' own wrappers the order is alphabetical instead, which the shapes give away.
         fitting = [parameter for parameter, place in places.items() if _fits(lora, place.shape)]
@@ -110,10 +110,10 @@ def _pair_up(
             pairs.append((lora, parameter, place))
         else:
             experts = lora.a.rows // max(
-                1, int(adapter.settings.ranks.get(f"{module}.{parameter}", adapter.settings.rank))
+                1, int(adapter.lora_config.ranks.get(f"{module}.{parameter}", adapter.lora_config.r))
             )
             needed = (experts, lora.b.shape[0], lora.a.width)[-max(2, len(place.shape)) :]
-            draft.misshapen(f"{module}.{parameter}", needed, adapter, place.shape)
+            model.misshapen(f"{module}.{parameter}", needed, adapter, place.shape)
     return pairs
 
 
@@ -136,9 +136,9 @@ def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> Factors:
     return Factors((experts, rows, a.width), rank, left, lambda index: a.read(index * rank, (index + 1) * rank))
 
 
-def _is_direct(draft: Draft, adapter: Adapter) -> bool:
+def _is_direct(model: WorkingCopy, adapter: Adapter) -> bool:
     """Whether B·A is a square expert's update as stored, or its transpose. That changed twice in PEFT."""
-    version = adapter.settings.peft_version
+    version = adapter.lora_config.peft_version
     if not version:
         return False
     match = _RELEASE.match(version)
@@ -149,15 +149,15 @@ def _is_direct(draft: Draft, adapter: Adapter) -> bool:
             "set `peft_version` in `adapter_config.json` to the release that it behaved like: 0.18.1, 0.19.0 or 0.19.1"
         )
         raise refusal("adapter-ambiguous", message, hint)
-    input_first = registry.has_trait(draft.config, Trait.EXPERTS_FLAGGED_INPUT_FIRST)
+    input_first = registry.has_trait(model.config, Trait.EXPERTS_FLAGGED_INPUT_FIRST)
     return input_first if release == (0, 19, 0) else release > (0, 19, 0) and not input_first
 
 
 class Regrouping:
     """LoRA on experts that the base keeps under other names: single ones that it fuses, or stacks of them."""
 
-    def __init__(self, draft: Draft, adapter: Adapter) -> None:
-        self._draft, self._adapter = draft, adapter
+    def __init__(self, model: WorkingCopy, adapter: Adapter) -> None:
+        self._model, self._adapter = model, adapter
         self._singles: dict[tuple[str, str], dict[int, Factors]] = defaultdict(dict)
         self._stacks: dict[tuple[str, str], Factors] = {}
 
@@ -172,13 +172,13 @@ class Regrouping:
         return True
 
     def bind(self) -> Iterator[tuple[str, Factors]]:
-        draft = self._draft
+        model = self._model
         for owner, projection in (*self._singles, *self._stacks):
             singles = self._singles.get((owner, projection))
             place, half = self._find(owner, projection)
             if not place or len(place.shape) != 3 or (singles and (not place.whole or max(singles) >= place.shape[0])):
                 for index in singles or [None]:
-                    draft.unmatched(
+                    model.unmatched(
                         f"{owner}.{projection}" if index is None else f"{owner}.{index}.{projection}", self._adapter
                     )
                 continue
@@ -186,7 +186,7 @@ class Regrouping:
                 raise misfit(f"{owner}.{projection}", "experts of different shapes")
             factors = stack(singles, place.shape[0]) if singles else self._stacks[owner, projection]
             factors = factors if half is None else self._as_half(factors, half)
-            input_first = registry.has_trait(draft.config, Trait.EXPERTS_INPUT_FIRST)
+            input_first = registry.has_trait(model.config, Trait.EXPERTS_INPUT_FIRST)
             if (
                 place.whole
                 and (input_first or factors.shape != place.shape)
@@ -196,23 +196,23 @@ class Regrouping:
             if factors.shape == place.shape:
                 yield from place.spread(factors)
             else:
-                draft.misshapen(f"{owner}.{projection}", factors.shape, self._adapter, place.shape)
+                model.misshapen(f"{owner}.{projection}", factors.shape, self._adapter, place.shape)
 
     def _plain(self, projection: str) -> str:
-        return self._draft.names.plain(f"experts.{projection}").removeprefix("experts.")
+        return self._model.names.plain(f"experts.{projection}").removeprefix("experts.")
 
     def _find(self, owner: str, projection: str) -> tuple[Place | None, int | None]:
         """The projection's place, and which half of that it is, if it is one."""
-        if (place := find_place(self._draft, owner, projection)) or projection not in _HALVES:
+        if (place := find_place(self._model, owner, projection)) or projection not in _HALVES:
             return place, None
-        if place := find_place(self._draft, owner, "gate_up_proj"):
+        if place := find_place(self._model, owner, "gate_up_proj"):
             return place, _HALVES.index(projection)
         if (owner, projection) in self._stacks and (owner, "up_proj") not in self._stacks:
-            return find_place(self._draft, owner, "up_proj"), None  # Tinker's `w1`, where experts have no gate
+            return find_place(self._model, owner, "up_proj"), None  # Tinker's `w1`, where experts have no gate
         return None, None
 
     def _as_half(self, factors: Factors, half: int) -> Factors:
         rows = factors.shape[-2]
-        interleaved = registry.has_trait(self._draft.config, Trait.EXPERTS_INTERLEAVED)
+        interleaved = registry.has_trait(self._model.config, Trait.EXPERTS_INTERLEAVED)
         where = slice(half, None, 2) if interleaved else slice(half * rows, (half + 1) * rows)
         return factors.placed(where, 2 * rows)

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from qconvert.adapters.edits import Edits, ParameterLora
-from qconvert.adapters.settings import Settings
+from qconvert.adapters.lora_config import LoraConfig
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.factors import Factors
@@ -35,7 +35,7 @@ def refuse_not_finite(tensors: Mapping[str, Tensor], edits: Edits) -> None:
         raise refusal("not-finite", message, hint)
 
 
-def refuse_implausible(edits: Edits, settings: Settings) -> None:
+def refuse_implausible(edits: Edits, settings: LoraConfig) -> None:
     """For an adapter without its base, which `dwarfs` would measure against."""
     sizes = {lora.module: lora.factors.rms for lora in edits.loras if lora.factors.rms > _limit(lora.embedding)}
     for lora in edits.parameter_loras:
@@ -79,13 +79,13 @@ def _limit(embedding: bool) -> float:
     return LARGEST_UPDATE * (_EMBEDDING_ROOM if embedding else 1)
 
 
-def _estimated_size(lora: ParameterLora, settings: Settings) -> float:
+def _estimated_size(lora: ParameterLora, settings: LoraConfig) -> float:
     """Without the base, neither the layout nor a pattern's scale is known. Unrelated factors give this size."""
-    if settings.ranks or settings.alphas or settings.rank <= 0:
+    if settings.ranks or settings.alphas or settings.r <= 0:
         return 0
-    scale = settings.alpha / (math.sqrt(settings.rank) if settings.rslora else settings.rank)
+    scale = settings.lora_alpha / (math.sqrt(settings.r) if settings.use_rslora else settings.r)
     first_rows = (_rms(factor.read(0, min(factor.rows, _SAMPLE_ROWS))) for factor in (lora.a, lora.b))
-    return abs(scale) * math.sqrt(settings.rank) * math.prod(first_rows)
+    return abs(scale) * math.sqrt(settings.r) * math.prod(first_rows)
 
 
 def _is_finite(tensor: Tensor) -> bool:

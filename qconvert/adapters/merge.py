@@ -8,13 +8,13 @@ from qconvert.adapters import structure
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.bind import Binder
 from qconvert.adapters.contents import Contents, survey, with_trained_weights
-from qconvert.adapters.draft import Draft
+from qconvert.adapters.embeddings import Embeddings
 from qconvert.adapters.record import with_record
 from qconvert.adapters.replace import replace_rows, replace_tensors
 from qconvert.adapters.tokens import match_tokens_to_rows
 from qconvert.adapters.trained_config import apply_trained_config, match_config_to_rows
 from qconvert.adapters.trainers import records
-from qconvert.adapters.vocabulary import Vocabulary
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import refusal
 from qconvert.core import views
 from qconvert.core.checkpoint import Checkpoint
@@ -34,44 +34,44 @@ def merge_adapters(
     metadata = with_record(checkpoint, adapters, weights)
     surveys = [survey(adapter) for adapter in adapters]
     adapters = list(map(with_trained_weights, adapters, surveys))
-    draft = Draft(checkpoint)
-    structure.replicate_layers(draft, adapters)
-    settings = apply_trained_config(draft, checkpoint.folder, list(zip(adapters, surveys, strict=True)))
-    heads = [name for adapter in adapters for name in structure.fit_classifier(draft, adapter)]
+    model = WorkingCopy(checkpoint)
+    structure.replicate_layers(model, adapters)
+    settings = apply_trained_config(model, checkpoint.folder, list(zip(adapters, surveys, strict=True)))
+    heads = [name for adapter in adapters for name in structure.fit_classifier(model, adapter)]
 
-    vocabulary = Vocabulary(draft)
-    replace_tensors(draft, vocabulary, adapters)
-    replace_rows(draft, vocabulary, adapters)
-    vocabulary.resize()
+    embeddings = Embeddings(model)
+    replace_tensors(model, embeddings, adapters)
+    replace_rows(model, embeddings, adapters)
+    embeddings.resize()
     for adapter, weight in zip(adapters, weights, strict=True):
-        Binder(draft, vocabulary, adapter, weight).bind()
+        Binder(model, embeddings, adapter, weight).bind()
         if weight != 1 and (adapter.edits.tokens or any(saved.trained for saved in adapter.edits.saved)):
-            draft.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
-    draft.refuse_faults()
-    rows = draft.tensors[vocabulary.embedding].rows if vocabulary.embedding else 0
+            model.notes.append(f"the weight scales the LoRA of `{adapter.label}`; its saved modules are taken whole")
+    model.refuse_faults()
+    rows = model.tensors[embeddings.embedding].rows if embeddings.embedding else 0
     if rows:
-        match_config_to_rows(draft, checkpoint.config, surveys, rows)
-    heads += vocabulary.settle()
+        match_config_to_rows(model, checkpoint.config, surveys, rows)
+    heads += embeddings.settle()
 
-    for name, terms in draft.terms.items():
-        draft.tensors[name] = _merged(draft.tensors[name], terms)
+    for name, terms in model.terms.items():
+        model.tensors[name] = _merged(model.tensors[name], terms)
     if heads:
-        structure.add_backbone_prefix(draft, adapters, heads)
+        structure.add_backbone_prefix(model, adapters, heads)
     merged = replace(
         checkpoint,
-        config=draft.config,
-        tensors=draft.tensors,
+        config=model.config,
+        tensors=model.tensors,
         unmerged=checkpoint.unmerged or checkpoint.tensors,
         metadata=metadata,
         files=(*checkpoint.files, *(file for adapter in adapters for file in adapter.files)),
         adapter_folders=(*checkpoint.adapter_folders, *(adapter.folder for adapter in adapters)),
         adapter_labels=(*checkpoint.adapter_labels, *(adapter.label for adapter in adapters)),
-        notes=(*checkpoint.notes, *draft.notes),
+        notes=(*checkpoint.notes, *model.notes),
         trained_settings=(*checkpoint.trained_settings, *settings),
     )
     for contents in surveys:
         merged = _with_contents(merged, contents)
-    return match_tokens_to_rows(merged, adapters, vocabulary.rows, rows) if rows else merged
+    return match_tokens_to_rows(merged, adapters, embeddings.rows, rows) if rows else merged
 
 
 def _with_contents(merged: Checkpoint, contents: Contents) -> Checkpoint:

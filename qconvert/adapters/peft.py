@@ -18,7 +18,7 @@ from qconvert.adapters.edits import (
     misfit,
     take,
 )
-from qconvert.adapters.settings import Settings
+from qconvert.adapters.lora_config import LoraConfig
 from qconvert.adapters.trainers import tinker
 from qconvert.base import limits
 from qconvert.base.dtypes import Floats
@@ -44,7 +44,7 @@ _STACKED = re.compile(r"\.experts\.[a-z]\w*$")  # with 3-D factors, as Tinker sa
 _PAIRS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
 
 
-def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
+def read_edits(tensors: Mapping[str, Tensor], settings: LoraConfig) -> Edits:
     edits = Edits()
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
     unknown, repeated = [], []
@@ -76,7 +76,7 @@ def read_edits(tensors: Mapping[str, Tensor], settings: Settings) -> Edits:
     return edits
 
 
-def _saved(key: str, tensor: Tensor, settings: Settings) -> Saved:
+def _saved(key: str, tensor: Tensor, settings: LoraConfig) -> Saved:
     """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
     name = _HOLDERS.sub("", _TRAINED_COPY.sub("", key))
     listed = any(f"{module}." in name for module in settings.modules_to_save)
@@ -85,7 +85,7 @@ def _saved(key: str, tensor: Tensor, settings: Settings) -> Saved:
     return Saved(name, tensor, trained)
 
 
-def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: Settings) -> None:
+def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: LoraConfig) -> None:
     """Takes the tensors that it uses out of `roles`."""
     module = _HOLDERS.sub("", holder)
     if "trainable_tokens_delta" in roles and settings.token_indices:
@@ -103,14 +103,14 @@ def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: S
             edits.loras.append(_lora(module, a, b, roles, settings, embedding=pair[0] != "lora_A"))
 
 
-def _wraps_parameter(module: str, holder: str, settings: Settings) -> bool:
+def _wraps_parameter(module: str, holder: str, settings: LoraConfig) -> bool:
     """A bare target such as `down_proj` would fit any module, but only fused experts hold such parameters."""
     owners = [target.rpartition(".")[0] for target in settings.target_parameters]
     fused = module.endswith("experts") or holder.endswith(".base_layer")
     return any(ends_with(module, owner) if owner else fused for owner in owners)
 
 
-def _stacked_lora(module: str, a: Tensor, b: Tensor, settings: Settings) -> Lora:
+def _stacked_lora(module: str, a: Tensor, b: Tensor, settings: LoraConfig) -> Lora:
     """A is [experts, rank, in] and B is [experts, out, rank]. Either may be one matrix that all experts share."""
     rank, counts = a.shape[1], {a.shape[0], b.shape[0]}
     limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
@@ -120,7 +120,7 @@ def _stacked_lora(module: str, a: Tensor, b: Tensor, settings: Settings) -> Lora
     return Lora(module, product(b, a).scaled(settings.scale(module, rank, zero)), zero)
 
 
-def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings: Settings, embedding: bool) -> Lora:
+def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings: LoraConfig, embedding: bool) -> Lora:
     """A is [rank, in, k...] and B is [out, rank, 1...]. For an embedding, `in` counts the tokens."""
     rank, kernel = a.shape[0], a.shape[1:] if len(a.shape) > 2 else ()
     limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
@@ -135,14 +135,14 @@ def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings:
             raise refusal("adapter-unmergeable", message, "train again without that module among the targets")
         shapes = f"{show_shape(a.shape)} and {show_shape(b.shape)}"
         # FSDP2 cuts the rows of both factors, and Megatron those of A. B's width is then still the rank.
-        if len(a.shape) == len(b.shape) == 2 and rank < b.width == settings.ranks.get(module, settings.rank):
+        if len(a.shape) == len(b.shape) == 2 and rank < b.width == settings.ranks.get(module, settings.r):
             message = f"the adapter looks like one rank's shard of several: `{module}.lora_A` has only some of its rows"
             expected = f"{b.width} rows in `lora_A`"
             raise refusal("adapter-partitioned", message, GATHER_SHARDS, expected=expected, found=shapes)
         raise misfit(module, shapes)
     scale = settings.scale(module, rank, zero)
     factors = product(views.reshape(b, (-1, rank)), views.reshape(a, (rank, -1))) if kernel else product(b, a)
-    magnitude = _vector(roles, module, "lora_magnitude_vector", b) if settings.dora else None
+    magnitude = _vector(roles, module, "lora_magnitude_vector", b) if settings.use_dora else None
     bias = _vector(roles, module, "lora_B.bias", b) if settings.lora_bias and not embedding else None
     return Lora(
         module,
@@ -176,7 +176,7 @@ def _vector(roles: dict[str, Tensor], module: str, role: str, b: Tensor) -> Tens
     return views.reshape(vector, (-1,))
 
 
-def _tokens(module: str, rows: Tensor, settings: Settings) -> Tokens:
+def _tokens(module: str, rows: Tensor, settings: LoraConfig) -> Tokens:
     choices = [indices for name, indices in settings.token_indices.items() if module.endswith(name)]
     indices = next(iter(choices or settings.token_indices.values()))
     if len(rows.shape) != 2 or not rows.rows == len(indices) == len(set(indices)):

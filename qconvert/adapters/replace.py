@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.draft import Draft
 from qconvert.adapters.edits import Tokens
-from qconvert.adapters.vocabulary import Vocabulary, missed_scale, missed_scale_refusal, unsaved_tokens
+from qconvert.adapters.embeddings import Embeddings, missed_scale, missed_scale_refusal, unsaved_tokens
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import refusal
 from qconvert.base.memory import recent
@@ -18,78 +18,78 @@ from qconvert.core.tensor import Tensor, same_values
 _ONE_AT_A_TIME = "keep it in only one of them, or merge one adapter and train the next on the result"
 
 
-def replace_tensors(draft: Draft, vocabulary: Vocabulary, adapters: Sequence[Adapter]) -> None:
+def replace_tensors(model: WorkingCopy, embeddings: Embeddings, adapters: Sequence[Adapter]) -> None:
     """A trained tensor outranks a frozen copy. Two of the same standing have to agree."""
     chosen: dict[bool, dict[str, Tensor]] = {False: {}, True: {}}
     for adapter in adapters:
-        _require_saved_modules(draft, vocabulary, adapter)
+        _require_saved_modules(model, embeddings, adapter)
         for trained, tensors in chosen.items():
-            for name, tensor in _bind_saved(draft, vocabulary, adapter, trained).items():
+            for name, tensor in _bind_saved(model, embeddings, adapter, trained).items():
                 if not same_values(tensors.setdefault(name, tensor), tensor):
-                    draft.fault(name, "adapter-conflict", "the adapters hold different values for {}", _ONE_AT_A_TIME)
+                    model.fault(name, "adapter-conflict", "the adapters hold different values for {}", _ONE_AT_A_TIME)
     retyped: dict[tuple[Tensor, str], Tensor] = {}  # so that what was one tensor stays one
     for name, tensor in (chosen[False] | chosen[True]).items():
-        dtype = draft.tensors[name].dtype
+        dtype = model.tensors[name].dtype
         view = tensor if tensor.dtype == dtype else views.Computed(tensor.shape, dtype, tensor.read_into)
-        draft.tensors[name] = retyped.setdefault((tensor, dtype), view)
+        model.tensors[name] = retyped.setdefault((tensor, dtype), view)
 
 
-def replace_rows(draft: Draft, vocabulary: Vocabulary, adapters: Sequence[Adapter]) -> None:
+def replace_rows(model: WorkingCopy, embeddings: Embeddings, adapters: Sequence[Adapter]) -> None:
     """PEFT's trainable tokens. A tied head shares the embedding's rows unless it has its own."""
     edits: dict[str, list[Tokens]] = defaultdict(list)
     for adapter in adapters:
         own = {}
         for tokens in adapter.edits.tokens:
-            if not (name := vocabulary.find(f"{tokens.module}.weight")):
-                draft.unmatched(tokens.module, adapter)
-            elif draft.tensors[name].shape[1:] != (tokens.rows.width,):
-                draft.misshapen(name, (draft.tensors[name].rows, tokens.rows.width), adapter)
-            elif missed_scale(draft, adapter, name) != 1:
+            if not (name := embeddings.find(f"{tokens.module}.weight")):
+                model.unmatched(tokens.module, adapter)
+            elif model.tensors[name].shape[1:] != (tokens.rows.width,):
+                model.misshapen(name, (model.tensors[name].rows, tokens.rows.width), adapter)
+            elif missed_scale(model, adapter, name) != 1:
                 raise missed_scale_refusal("single tokens")
             else:
                 own[name] = tokens
-        if vocabulary.tied and vocabulary.head and vocabulary.embedding in own:
-            own.setdefault(vocabulary.head, own[vocabulary.embedding])
+        if embeddings.tied and embeddings.head and embeddings.embedding in own:
+            own.setdefault(embeddings.head, own[embeddings.embedding])
         for name, tokens in own.items():
             edits[name].append(tokens)
     built: dict[tuple[Tensor, ...], Tensor] = {}
     for name, parts in edits.items():
-        base = draft.tensors[name]
-        draft.tensors[name] = built.setdefault((base, *(part.rows for part in parts)), _with_rows(name, base, parts))
+        base = model.tensors[name]
+        model.tensors[name] = built.setdefault((base, *(part.rows for part in parts)), _with_rows(name, base, parts))
 
 
-def _bind_saved(draft: Draft, vocabulary: Vocabulary, adapter: Adapter, trained: bool) -> dict[str, Tensor]:
+def _bind_saved(model: WorkingCopy, embeddings: Embeddings, adapter: Adapter, trained: bool) -> dict[str, Tensor]:
     bound: dict[str, Tensor] = {}
     for saved in adapter.edits.saved:
         if saved.trained != trained:
             continue
-        if not (name := vocabulary.find(saved.name)):
-            draft.unmatched(saved.name, adapter)
+        if not (name := embeddings.find(saved.name)):
+            model.unmatched(saved.name, adapter)
             continue
-        shape, has = saved.tensor.shape, draft.tensors[name].shape
-        if shape != has and not (vocabulary.has_token_rows(name) and shape and shape[1:] == has[1:]):
-            draft.misshapen(name, shape, adapter)
+        shape, has = saved.tensor.shape, model.tensors[name].shape
+        if shape != has and not (embeddings.has_token_rows(name) and shape and shape[1:] == has[1:]):
+            model.misshapen(name, shape, adapter)
         elif not same_values(bound.setdefault(name, saved.tensor), saved.tensor):
             message = "the adapter holds different values for {}, which the model keeps as one tensor"
-            draft.fault(name, "adapter-tying", message, "train again with `ensure_weight_tying=True`")
-    pair = [name for name in (vocabulary.embedding, vocabulary.head) if name]
+            model.fault(name, "adapter-tying", message, "train again with `ensure_weight_tying=True`")
+    pair = [name for name in (embeddings.embedding, embeddings.head) if name]
     present = [name for name in pair if name in bound]
     # Training a copy of one side leaves the other behind, unless PEFT was told to keep the tie.
-    if vocabulary.tied and len(present) == 1 and (not trained or adapter.settings.keep_tied):
+    if embeddings.tied and len(present) == 1 and (not trained or adapter.lora_config.keep_tied):
         bound |= dict.fromkeys(pair, bound[present[0]])
     return bound
 
 
-def _require_saved_modules(draft: Draft, vocabulary: Vocabulary, adapter: Adapter) -> None:
+def _require_saved_modules(model: WorkingCopy, embeddings: Embeddings, adapter: Adapter) -> None:
     """PEFT lists heads that the model does not have, so only a module that the base has can be missed."""
-    for module in adapter.settings.modules_to_save:
+    for module in adapter.lora_config.modules_to_save:
         if any(f"{module}." in saved.name for saved in adapter.edits.saved):
             continue
-        owners = [name for name in draft.tensors if f".{module}." in f".{name}"]
-        if owners and not (adapter.settings.keep_tied and vocabulary.tied and owners == [vocabulary.head]):
+        owners = [name for name in model.tensors if f".{module}." in f".{name}"]
+        if owners and not (adapter.lora_config.keep_tied and embeddings.tied and owners == [embeddings.head]):
             message = f"`{adapter.label}` lists {{}} in `modules_to_save` but does not hold it, so its training is lost"
             hint = "use a checkpoint that holds it, or remove it from `modules_to_save` if it was never trained"
-            draft.fault(module, "adapter-incomplete", message, hint)
+            model.fault(module, "adapter-incomplete", message, hint)
 
 
 def _with_rows(name: str, base: Tensor, parts: Sequence[Tokens]) -> Tensor:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.draft import Draft
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import refusal
 from qconvert.core import views
 from qconvert.core.tensor import Tensor
@@ -26,115 +26,115 @@ _LANGUAGE_HEADS = (
 )  # fmt: skip
 
 
-def replicate_layers(draft: Draft, adapters: Sequence[Adapter]) -> None:
+def replicate_layers(model: WorkingCopy, adapters: Sequence[Adapter]) -> None:
     """PEFT's `layer_replication`: the adapter's keys number the layers of the new stack."""
-    order = adapters[0].settings.layers
-    if any(adapter.settings.layers != order for adapter in adapters):
+    order = adapters[0].lora_config.layers
+    if any(adapter.lora_config.layers != order for adapter in adapters):
         raise refusal("adapter-conflict", "the adapters differ in `layer_replication`", "merge them one at a time")
     if not order:
         return
-    key = next((key for key in _LAYER_COUNTS if draft.count(key)), _LAYER_COUNTS[0])
-    count = draft.count(key)
+    key = next((key for key in _LAYER_COUNTS if model.count(key)), _LAYER_COUNTS[0])
+    count = model.count(key)
     if max(order) >= count:
         message = f"`layer_replication` repeats layer {max(order)}, and the base has {count} layers"
-        raise refusal("adapter-shape", message, draft.base_hint(adapters[0]))
-    kinds = draft.config.get("layer_types")
-    stacks = {name[: match.start(2)] for name in draft.tensors if (match := _LAYER.search(name))}
+        raise refusal("adapter-shape", message, model.base_hint(adapters[0]))
+    kinds = model.config.get("layer_types")
+    stacks = {name[: match.start(2)] for name in model.tensors if (match := _LAYER.search(name))}
     if len(stacks) != 1 or (isinstance(kinds, list) and any(kind != kinds[0] for kind in kinds)):
         message = "`layer_replication` is merged only into a single stack of layers that are all alike"
         hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
         raise refusal("adapter-option", message, hint)
     tensors: dict[str, Tensor] = {}
-    for name, tensor in draft.tensors.items():
+    for name, tensor in model.tensors.items():
         if match := _LAYER.search(name):
             places = (place for place, layer in enumerate(order) if layer == int(match[2]))
             tensors |= {f"{name[: match.start(2)]}{place}{name[match.end(2) :]}": tensor for place in places}
         else:
             tensors[name] = tensor
-    draft.set_tensors(tensors)
-    draft.set_option(key, len(order))
+    model.set_tensors(tensors)
+    model.set_option(key, len(order))
     if isinstance(kinds, list):
-        draft.set_option("layer_types", kinds[:1] * len(order))
-    draft.notes.append(f"the adapter repeats layers: the model has {len(order)} in place of {count}")
+        model.set_option("layer_types", kinds[:1] * len(order))
+    model.notes.append(f"the adapter repeats layers: the model has {len(order)} in place of {count}")
 
 
-def fit_classifier(draft: Draft, adapter: Adapter) -> list[str]:
+def fit_classifier(model: WorkingCopy, adapter: Adapter) -> list[str]:
     """Make room for a trained classifier, and let the config name the class that loads it. Returns the new names."""
     trained = {saved.name: saved.tensor for saved in adapter.edits.saved if saved.trained}
-    head = {name: tensor for name, tensor in trained.items() if draft.names.plain(name).split(".")[0] in _CLASSIFIERS}
-    wanted = _classifier_class(draft, adapter)
+    head = {name: tensor for name, tensor in trained.items() if model.names.plain(name).split(".")[0] in _CLASSIFIERS}
+    wanted = _classifier_class(model, adapter)
     if not head:
-        if wanted and not any(name.split(".")[0] in _CLASSIFIERS for name in draft.tensors):
+        if wanted and not any(name.split(".")[0] in _CLASSIFIERS for name in model.tensors):
             message = f"`{adapter.label}` was trained as `{wanted}`, but neither it nor the base holds the classifier"
             raise refusal("adapter-head", message, "train again with `task_type` set, so that PEFT saves the head")
         return []
-    if not wanted and not all(map(draft.find, head)):
+    if not wanted and not all(map(model.find, head)):
         return []  # with no class to load it, the head is reported as unmatched
-    if wanted and wanted != draft.architecture:
-        _change_class(draft, adapter, wanted)
+    if wanted and wanted != model.architecture:
+        _change_class(model, adapter, wanted)
         head |= {name: tensor for name, tensor in trained.items() if "pooler." in name}
-    dtype = next((tensor.dtype for tensor in draft.tensors.values() if len(tensor.shape) == 2), "F32")
-    added = [name for name in head if not draft.find(name)]
+    dtype = next((tensor.dtype for tensor in model.tensors.values() if len(tensor.shape) == 2), "F32")
+    added = [name for name in head if not model.find(name)]
     for name, tensor in head.items():
-        if not (known := draft.find(name)):
-            draft.add_tensor(name, views.zeros(tensor.shape, dtype))
-        elif draft.tensors[known].shape != tensor.shape and draft.tensors[known].shape[1:] == tensor.shape[1:]:
-            draft.tensors[known] = views.zeros(tensor.shape, dtype)  # another number of labels
-    _check_classifier_input(draft, adapter, [tensor.width for tensor in head.values() if len(tensor.shape) == 2])
+        if not (known := model.find(name)):
+            model.add_tensor(name, views.zeros(tensor.shape, dtype))
+        elif model.tensors[known].shape != tensor.shape and model.tensors[known].shape[1:] == tensor.shape[1:]:
+            model.tensors[known] = views.zeros(tensor.shape, dtype)  # another number of labels
+    _check_classifier_input(model, adapter, [tensor.width for tensor in head.values() if len(tensor.shape) == 2])
     labels = min((tensor.rows for tensor in head.values() if len(tensor.shape) == 2), default=0)
-    known_labels = draft.config.get("id2label")
+    known_labels = model.config.get("id2label")
     if labels and not (isinstance(known_labels, dict) and len(known_labels) == labels):
-        draft.config["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
-        draft.config["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
-        draft.config.pop("num_labels", None)
-        draft.notes.append(f"adapters do not record label names: set the {labels} of `id2label` in `config.json`")
+        model.config["id2label"] = {str(index): f"LABEL_{index}" for index in range(labels)}
+        model.config["label2id"] = {f"LABEL_{index}": index for index in range(labels)}
+        model.config.pop("num_labels", None)
+        model.notes.append(f"adapters do not record label names: set the {labels} of `id2label` in `config.json`")
     return added
 
 
-def add_backbone_prefix(draft: Draft, adapters: Sequence[Adapter], heads: Sequence[str]) -> None:
+def add_backbone_prefix(model: WorkingCopy, adapters: Sequence[Adapter], heads: Sequence[str]) -> None:
     """A checkpoint such as GPT-2's has no `transformer.` in its names. With a head beside them, loaders need it."""
     modules = (lora.module.partition(".") for adapter in adapters for lora in adapter.edits.loras)
-    usual = "transformer" if "wte.weight" in draft.tensors else ""
-    prefix = next((first for first, _, rest in modules if f"{rest}.weight" in draft.tensors), usual)
-    if prefix and not any(name.startswith((f"{prefix}.", "language_model.")) for name in draft.tensors):
-        draft.set_tensors({name if name in heads else f"{prefix}.{name}": t for name, t in draft.tensors.items()})
+    usual = "transformer" if "wte.weight" in model.tensors else ""
+    prefix = next((first for first, _, rest in modules if f"{rest}.weight" in model.tensors), usual)
+    if prefix and not any(name.startswith((f"{prefix}.", "language_model.")) for name in model.tensors):
+        model.set_tensors({name if name in heads else f"{prefix}.{name}": t for name, t in model.tensors.items()})
 
 
-def _classifier_class(draft: Draft, adapter: Adapter) -> str:
-    if re.search(r"For\w*(Classification|QuestionAnswering|MultipleChoice)$", adapter.settings.model_class):
-        return adapter.settings.model_class
-    ending = _TASK_CLASSES.get(adapter.settings.task, "")
-    if not ending or draft.architecture.endswith("Classification"):
-        return ending and draft.architecture
-    stem = _CLASS_ENDING.sub("", draft.architecture) or draft.model_type.title()
-    return stem + ("Text" if draft.model_type.endswith("_text") and not stem.endswith("Text") else "") + ending
+def _classifier_class(model: WorkingCopy, adapter: Adapter) -> str:
+    if re.search(r"For\w*(Classification|QuestionAnswering|MultipleChoice)$", adapter.lora_config.model_class):
+        return adapter.lora_config.model_class
+    ending = _TASK_CLASSES.get(adapter.lora_config.task, "")
+    if not ending or model.architecture.endswith("Classification"):
+        return ending and model.architecture
+    stem = _CLASS_ENDING.sub("", model.architecture) or model.model_type.title()
+    return stem + ("Text" if model.model_type.endswith("_text") and not stem.endswith("Text") else "") + ending
 
 
-def _change_class(draft: Draft, adapter: Adapter, wanted: str) -> None:
-    pooled = registry.has_trait(draft.config, Trait.HAS_POOLER) and wanted.endswith(
+def _change_class(model: WorkingCopy, adapter: Adapter, wanted: str) -> None:
+    pooled = registry.has_trait(model.config, Trait.HAS_POOLER) and wanted.endswith(
         ("SequenceClassification", "MultipleChoice")
     )
-    names = [*draft.tensors, *(saved.name for saved in adapter.edits.saved)]
+    names = [*model.tensors, *(saved.name for saved in adapter.edits.saved)]
     if pooled and not any("pooler." in name for name in names):
         message = f"`{adapter.label}` was trained on a random `pooler` that neither it nor the base holds"
         raise refusal("adapter-head", message, 'train again with `modules_to_save=["pooler"]`')
     unused = _LANGUAGE_HEADS if pooled else (*_LANGUAGE_HEADS, "pooler")
-    plain = {name: draft.names.plain(name) for name in draft.tensors}
-    draft.set_tensors(
+    plain = {name: model.names.plain(name) for name in model.tensors}
+    model.set_tensors(
         {
             name: tensor
-            for name, tensor in draft.tensors.items()
+            for name, tensor in model.tensors.items()
             if plain[name].split(".")[0] not in unused and plain[name] not in ("decoder.weight", "decoder.bias")
         }
     )
-    draft.config["architectures"] = [wanted]
-    draft.notes.append(f"the adapter holds a classifier, so the model is now a `{wanted}`")
+    model.config["architectures"] = [wanted]
+    model.notes.append(f"the adapter holds a classifier, so the model is now a `{wanted}`")
 
 
-def _check_classifier_input(draft: Draft, adapter: Adapter, widths: list[int]) -> None:
-    hidden = draft.count("word_embed_proj_dim") or draft.count("hidden_size") or draft.count("n_embd")
-    if hidden and widths and draft.architecture.endswith(tuple(_TASK_CLASSES.values())) and hidden not in widths:
-        message, hint = "the adapter does not fit the input of {}", draft.base_hint(adapter)
-        draft.fault(
+def _check_classifier_input(model: WorkingCopy, adapter: Adapter, widths: list[int]) -> None:
+    hidden = model.count("word_embed_proj_dim") or model.count("hidden_size") or model.count("n_embd")
+    if hidden and widths and model.architecture.endswith(tuple(_TASK_CLASSES.values())) and hidden not in widths:
+        message, hint = "the adapter does not fit the input of {}", model.base_hint(adapter)
+        model.fault(
             "classifier", "adapter-shape", message, hint, f"{widths[0]} by the adapter", f"{hidden} in the base"
         )

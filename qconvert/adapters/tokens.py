@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.vocabulary import KEEP_NEW_ROWS
+from qconvert.adapters.embeddings import KEEP_NEW_ROWS
 from qconvert.base.errors import fold_names, refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint

@@ -9,9 +9,9 @@ from typing import Any
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.contents import Contents
-from qconvert.adapters.draft import Draft
+from qconvert.adapters.embeddings import unsaved_tokens
 from qconvert.adapters.trainers.records import apply_records
-from qconvert.adapters.vocabulary import unsaved_tokens
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import fold_names, refusal
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer.token_ids import token_ids
@@ -36,9 +36,9 @@ _ROPE_DEFAULTED = ("rope_theta", "partial_rotary_factor", "original_max_position
 _DEFAULT_LABELS = ({"0": "LABEL_0", "1": "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1})
 
 
-def apply_trained_config(draft: Draft, base: Path, surveyed: Sequence[tuple[Adapter, Contents]]) -> list[str]:
-    """Edit the draft's config. Returns the settings that are now other than the base's."""
-    original = copy.deepcopy(draft.config)
+def apply_trained_config(model: WorkingCopy, base: Path, surveyed: Sequence[tuple[Adapter, Contents]]) -> list[str]:
+    """Edit the model's config. Returns the settings that are now other than the base's."""
+    original = copy.deepcopy(model.config)
     changes: dict[str, Any] = {}
     for adapter, contents in surveyed:
         trained = copy.deepcopy(original)
@@ -50,21 +50,21 @@ def apply_trained_config(draft: Draft, base: Path, surveyed: Sequence[tuple[Adap
             raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same settings")
         if own:
             listed = ", ".join(f"`{key}` {json.dumps(value)[:120]}" for key, value in list(own.items())[:6])
-            draft.notes.append(f"the config is as `{adapter.label}` was trained: {listed}")
-        _copy_edits(original, trained, draft.config)
+            model.notes.append(f"the config is as `{adapter.label}` was trained: {listed}")
+        _copy_edits(original, trained, model.config)
     return list(changes)
 
 
-def match_config_to_rows(draft: Draft, base: Mapping[str, Any], surveys: Sequence[Contents], rows: int) -> None:
+def match_config_to_rows(model: WorkingCopy, base: Mapping[str, Any], surveys: Sequence[Contents], rows: int) -> None:
     """A saved config may count rows that were never saved. One more is the usual pad token, which is never read."""
     for contents in surveys:
         path = contents.find("config.json")
         if path is None or contents.find("tokenizer_config.json"):  # a tokenizer tells new tokens from padding
             continue
         counted = _text_level(read_json(path)).get("vocab_size")
-        if isinstance(counted, int) and counted > max(rows + 1, draft.count("vocab_size")):
+        if isinstance(counted, int) and counted > max(rows + 1, model.count("vocab_size")):
             raise unsaved_tokens(f"the embedding, which `{path}` counts,", counted, rows)
-    for level, original in ((draft.config, base), (draft.text_config, _text_level(dict(base)))):
+    for level, original in ((model.config, base), (model.text_config, _text_level(dict(base)))):
         if any(index >= rows for index in token_ids(level.get("pad_token_id"))):  # torch would refuse to build it
             level["pad_token_id"] = original.get("pad_token_id")
 

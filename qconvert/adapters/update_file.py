@@ -32,7 +32,7 @@ _PROBE_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
 
 
-def plan_side_file(files: Sequence[WeightFile]) -> Epilogue | None:
+def plan_update_file(files: Sequence[WeightFile]) -> Epilogue | None:
     """The side file for these shards."""
     updates = {entry: update for file in files for entry in file.entries if (update := change_of(entry.tensor))}
     if not updates:

@@ -68,14 +68,14 @@ def _local_base(adapter: Adapter) -> Checkpoint | None:
 
 
 def _adapter_facts(adapter: Adapter) -> AdapterFacts:
-    edits, settings = adapter.edits, adapter.settings
-    ranks = {lora.factors.rank for lora in edits.loras} or ({int(settings.rank)} if edits.parameter_loras else set())
+    edits, lora_config = adapter.edits, adapter.lora_config
+    ranks = {lora.factors.rank for lora in edits.loras} or ({int(lora_config.r)} if edits.parameter_loras else set())
     modules = [re.sub(r"(\.\d+)+$", "", lora.module).rpartition(".")[2] for lora in edits.loras]
     return AdapterFacts(
         base=adapter.base,
         ranks=sorted(ranks),
-        alpha=settings.alpha or None,
-        targets=sorted({*modules, *settings.target_parameters}),
+        alpha=lora_config.lora_alpha or None,
+        targets=sorted({*modules, *lora_config.target_parameters}),
         saved_whole=[saved.name for saved in edits.saved] + [f"{tokens.module} (some rows)" for tokens in edits.tokens],
     )
 

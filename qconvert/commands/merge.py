@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.adapters.update_file import plan_side_file, recall_update
+from qconvert.adapters.update_file import plan_update_file, recall_update
 from qconvert.base.dtypes import float_type
 from qconvert.base.errors import Problem, refusal
 from qconvert.base.reports import Conversion, Progress
@@ -104,7 +104,7 @@ def _write_folder(model: Source | None, suffix: str, keep_update: bool, argument
     tokenizer = load_tokenizer(checkpoint)
     weights = plan_weights(checkpoint, stored_as, shard_bytes)
     sides = side_files(checkpoint, tokenizer, stored_as, with_processor=not text_only)
-    plan = Plan(weights.files, sides | weights.side_files, plan_side_file(weights.files) if keep_update else None)
+    plan = Plan(weights.files, sides | weights.side_files, plan_update_file(weights.files) if keep_update else None)
     target = default_output(checkpoint, suffix) if options.output is None else Path(options.output)
     run = gather(RunOptions, arguments)
     report = deliver(checkpoint, plan, target, run, is_folder=True, check=_check, keep_update=keep_update)

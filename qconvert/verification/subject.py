@@ -181,7 +181,7 @@ def _open_adapter(place: Location) -> Subject:
     stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}
     subject = Subject(place.label, "adapter", stored=stored, adapter=adapter)
     try:
-        refuse_implausible(adapter.edits, adapter.settings)
+        refuse_implausible(adapter.edits, adapter.lora_config)
         survey(adapter)
     except Refusal as refused:
         subject.problems += refused.problems

@@ -7,8 +7,8 @@ import transformers as tf
 
 from qconvert.adapters import open_adapter
 from qconvert.adapters.contents import survey
-from qconvert.adapters.draft import Draft
 from qconvert.adapters.trained_config import apply_trained_config
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.core.checkpoint import Checkpoint
 from tests.adapters.test_refusals import variant
 
@@ -41,9 +41,9 @@ def applied(tmp_path, model_type, change=None):
         change(trained.get_text_config())
     adapter = open_adapter(variant(tmp_path / "adapter"), "adapter")
     trained.save_pretrained(adapter.folder)
-    draft = Draft(Checkpoint("base", tmp_path, base, {}))
-    changed = apply_trained_config(draft, tmp_path, [(adapter, survey(adapter))])
-    output, trained = loaded(draft.config).get_text_config(), trained.get_text_config()
+    model = WorkingCopy(Checkpoint("base", tmp_path, base, {}))
+    changed = apply_trained_config(model, tmp_path, [(adapter, survey(adapter))])
+    output, trained = loaded(model.config).get_text_config(), trained.get_text_config()
     for rope in (output.rope_parameters, trained.rope_parameters):
         rope.get("full_attention", rope).pop("type", None)  # repeats `rope_type`
     return output, trained, changed

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.draft import Draft
+from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import Refusal, refusal
 from qconvert.core import views
 from qconvert.core.tensor import same_end, same_values
@@ -22,117 +22,117 @@ KEEP_NEW_ROWS = (
 )
 
 
-class Vocabulary:
-    """While adapters are bound, a tied head stands in the draft as a tensor of its own. `settle` then decides."""
+class Embeddings:
+    """While adapters are bound, a tied head stands in the model as a tensor of its own. `settle` then decides."""
 
-    def __init__(self, draft: Draft) -> None:
-        self._draft = draft
-        self.embedding = anatomy.embedding_name(draft.config, draft.tensors)
-        self.rows = draft.tensors[self.embedding].rows if self.embedding else 0
-        plain_name = draft.names.plain(self.embedding or "")
+    def __init__(self, model: WorkingCopy) -> None:
+        self._model = model
+        self.embedding = anatomy.embedding_name(model.config, model.tensors)
+        self.rows = model.tensors[self.embedding].rows if self.embedding else 0
+        plain_name = model.names.plain(self.embedding or "")
         # An encoder and a decoder use `shared` under names of their own, which some checkpoints store too.
         self.shared = plain_name == "shared.weight"
         prefix = (self.embedding or "").removesuffix("shared.weight")
         self._copies = [prefix + name for name in _SHARED_COPIES] if self.shared else []
 
-        self.head = anatomy.head_name(draft.config, draft.tensors)
+        self.head = anatomy.head_name(model.config, model.tensors)
         self._head_stored = self.head is not None
-        class_name = anatomy.class_name(draft.config)
+        class_name = anatomy.class_name(model.config)
         is_encoder = class_name.endswith(_MASKED_CLASSES) or plain_name == "embeddings.word_embeddings.weight"
-        self._head_unknown = is_encoder and not self.head and not registry.head_module(draft.config)
-        is_stated = anatomy.ties_head(draft.config, is_head_stored=self._head_stored)
+        self._head_unknown = is_encoder and not self.head and not registry.head_module(model.config)
+        is_stated = anatomy.ties_head(model.config, is_head_stored=self._head_stored)
         has_head = not class_name or class_name.endswith(anatomy.GENERATING_CLASSES + _MASKED_CLASSES)
         self.tied = False
         if self.embedding and self.head:
-            self.tied = is_stated and same_end(draft.tensors[self.embedding], draft.tensors[self.head])
+            self.tied = is_stated and same_end(model.tensors[self.embedding], model.tensors[self.head])
         elif self.embedding and has_head and is_stated:
             self.tied = True
-            head = anatomy.usual_head_name(draft.config)
+            head = anatomy.usual_head_name(model.config)
             self.head = f"language_model.{head}" if self.embedding.startswith("language_model.") else head
-            draft.add_tensor(self.head, draft.tensors[self.embedding])
+            model.add_tensor(self.head, model.tensors[self.embedding])
         if self.tied and self.head and self.embedding:
-            draft.tensors[self.head] = draft.tensors[self.embedding]
+            model.tensors[self.head] = model.tensors[self.embedding]
 
     def find(self, name: str) -> str | None:
-        """Like `Draft.find`, but every name of a shared embedding leads to the one tensor."""
-        return self.embedding if self.is_copy(name) else self._draft.find(name)
+        """Like `WorkingCopy.find`, but every name of a shared embedding leads to the one tensor."""
+        return self.embedding if self.is_copy(name) else self._model.find(name)
 
     def is_copy(self, name: str) -> bool:
-        return self.shared and self._draft.names.plain(name) in _SHARED_COPIES
+        return self.shared and self._model.names.plain(name) in _SHARED_COPIES
 
     def has_token_rows(self, name: str) -> bool:
         """Whether `resize_token_embeddings` changes this tensor's first axis."""
-        sized = self._draft.tensors[name].shape[:1] == (self.rows,)
+        sized = self._model.tensors[name].shape[:1] == (self.rows,)
         return name in (self.embedding, self.head) or (sized and name.endswith(_RESIZED_WITH_IT))
 
     def resize(self) -> None:
         """Bring what was not saved to the size of what was. Rows can be cut, but new ones cannot be made up."""
-        draft = self._draft
+        model = self._model
         pair = [name for name in (self.embedding, self.head) if name]
-        rows = next((draft.tensors[name].rows for name in pair if draft.tensors[name].rows != self.rows), self.rows)
+        rows = next((model.tensors[name].rows for name in pair if model.tensors[name].rows != self.rows), self.rows)
         if rows == self.rows:
             return
-        for name, tensor in draft.tensors.items():
+        for name, tensor in model.tensors.items():
             if (
                 name.endswith("final_logits_bias") and len(tensor.shape) == 2
             ):  # a buffer that transformers extends with zeros
                 values = np.pad(tensor.array()[..., :rows], [(0, 0), (0, max(0, rows - tensor.width))])
-                draft.tensors[name] = views.constant(values, tensor.dtype)
+                model.tensors[name] = views.constant(values, tensor.dtype)
             elif self.has_token_rows(name) and tensor.shape[0] < rows:
                 raise unsaved_tokens(f"`{name}`", rows, tensor.shape[0])
             elif self.has_token_rows(name) and tensor.shape[0] > rows:
-                draft.tensors[name] = views.slice_rows(tensor, 0, rows)
-        if draft.count("vocab_size_per_layer_input") == self.rows:
-            draft.set_option("vocab_size_per_layer_input", rows)
-        draft.set_option("vocab_size", rows)
-        draft.notes.append(f"the vocabulary was resized in training, from {self.rows:,} rows to {rows:,}")
+                model.tensors[name] = views.slice_rows(tensor, 0, rows)
+        if model.count("vocab_size_per_layer_input") == self.rows:
+            model.set_option("vocab_size_per_layer_input", rows)
+        model.set_option("vocab_size", rows)
+        model.notes.append(f"the vocabulary was resized in training, from {self.rows:,} rows to {rows:,}")
 
     def settle(self) -> list[str]:
         """Keep the tie if training did. Returns the names of the tensors that untying added."""
-        draft, added = self._draft, []
+        model, added = self._model, []
         if self.tied and self.embedding and self.head:
-            ours, theirs = draft.terms.get(self.embedding, []), draft.terms.get(self.head, [])
+            ours, theirs = model.terms.get(self.embedding, []), model.terms.get(self.head, [])
             alike = len(ours) == len(theirs) and all(
                 a is b or (not a.magnitude and not b.magnitude and a.weight == b.weight and a.factors.equals(b.factors))
                 for a, b in zip(ours, theirs, strict=True)
             )
-            if not alike or not same_values(draft.tensors[self.embedding], draft.tensors[self.head]):
+            if not alike or not same_values(model.tensors[self.embedding], model.tensors[self.head]):
                 added = self._untie(self.head)
             elif not self._head_stored:
-                del draft.tensors[self.head]
-                draft.terms.pop(self.head, None)
+                del model.tensors[self.head]
+                model.terms.pop(self.head, None)
         for name in self._copies:
-            if self.embedding and (name in draft.tensors or added):
-                draft.tensors[name] = draft.tensors[self.embedding]
+            if self.embedding and (name in model.tensors or added):
+                model.tensors[name] = model.tensors[self.embedding]
         return added
 
     def _untie(self, head: str) -> list[str]:
-        draft = self._draft
+        model = self._model
         if self._head_unknown:
-            message = f"training untied the embedding from the head, whose name in `{draft.architecture}` is unknown"
+            message = f"training untied the embedding from the head, whose name in `{model.architecture}` is unknown"
             raise refusal("adapter-tying", message, "train with `ensure_weight_tying=True`, or on an untied base")
-        draft.config["tie_word_embeddings"] = draft.text_config["tie_word_embeddings"] = False
-        if head.endswith(".decoder.weight") and (bias := draft.tensors.get(head.replace("decoder.weight", "bias"))):
-            draft.tensors[head.replace("weight", "bias")] = bias  # BERT ties this as well
+        model.config["tie_word_embeddings"] = model.text_config["tie_word_embeddings"] = False
+        if head.endswith(".decoder.weight") and (bias := model.tensors.get(head.replace("decoder.weight", "bias"))):
+            model.tensors[head.replace("weight", "bias")] = bias  # BERT ties this as well
         norm = "decoder.final_layer_norm.weight"
-        scaled = registry.has_trait(draft.config, Trait.SCALES_TIED_HEAD) and draft.config.get(
+        scaled = registry.has_trait(model.config, Trait.SCALES_TIED_HEAD) and model.config.get(
             "scale_decoder_outputs", True
         )
-        if scaled and (weight := draft.tensors.get(norm)):
-            draft.tensors[norm] = views.constant(weight.array() / math.sqrt(weight.size), weight.dtype)
-            draft.config["scale_decoder_outputs"] = False
-        draft.notes.append("training made the embedding and the head differ, so they are no longer tied")
+        if scaled and (weight := model.tensors.get(norm)):
+            model.tensors[norm] = views.constant(weight.array() / math.sqrt(weight.size), weight.dtype)
+            model.config["scale_decoder_outputs"] = False
+        model.notes.append("training made the embedding and the head differ, so they are no longer tied")
         return [head]
 
 
-def missed_scale(draft: Draft, adapter: Adapter, name: str) -> float:
+def missed_scale(model: WorkingCopy, adapter: Adapter, name: str) -> float:
     """Some embeddings scale their own output. Before 0.18, PEFT left that scale off what it added to them."""
-    scaled = registry.has_trait(draft.config, Trait.SCALES_EMBEDDING) or draft.config.get("scale_embedding") is True
-    if adapter.settings.peft_version != "" or not scaled:
+    scaled = registry.has_trait(model.config, Trait.SCALES_EMBEDDING) or model.config.get("scale_embedding") is True
+    if adapter.lora_config.peft_version != "" or not scaled:
         return 1
     if name.endswith("embed_tokens_per_layer.weight"):
-        return math.sqrt(draft.count("hidden_size_per_layer_input") or 1)
-    return math.sqrt(draft.tensors[name].width) if name.endswith("embed_tokens.weight") else 1
+        return math.sqrt(model.count("hidden_size_per_layer_input") or 1)
+    return math.sqrt(model.tensors[name].width) if name.endswith("embed_tokens.weight") else 1
 
 
 def missed_scale_refusal(method: str) -> Refusal:

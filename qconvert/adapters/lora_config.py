@@ -45,15 +45,15 @@ _SERVE_APART = "serve it beside its base with PEFT, or train a plain LoRA adapte
 
 
 @dataclass(frozen=True)
-class Settings:
+class LoraConfig:
     """The defaults suit an adapter that is not PEFT's."""
 
-    rank: float = 0
-    alpha: float = 0
-    rslora: bool = False
+    r: float = 0
+    lora_alpha: float = 0
+    use_rslora: bool = False
     ranks: Patterns = field(default_factory=lambda: Patterns("rank_pattern", {}))
     alphas: Patterns = field(default_factory=lambda: Patterns("alpha_pattern", {}))
-    dora: bool = False
+    use_dora: bool = False
     lora_bias: bool = False
     trained_biases: bool = False
     fan_in_fan_out: bool = False
@@ -74,19 +74,19 @@ class Settings:
 
     def scale(self, name: str, rank: int, zero: bool) -> float:
         """What multiplies B·A for the module or parameter `name`, whose factors have this rank and may be zero."""
-        if (stated := self.ranks.get(name, self.rank)) != rank:
+        if (stated := self.ranks.get(name, self.r)) != rank:
             message = f"the rank of `{name}` is not the one in `adapter_config.json`, so its scale is unknown"
             hint = "use the `adapter_config.json` that was saved with these weights"
             if stated > rank and stated % rank == 0:
                 hint += f"; if they are one shard of {stated / rank:g}, from a run on several GPUs, {GATHER_SHARDS}"
             raise refusal("adapter-rank", message, hint, expected=f"{stated:g}", found=str(rank))
-        alpha = self.alphas.get(name, self.alpha)
+        alpha = self.alphas.get(name, self.lora_alpha)
         if alpha == 0 and not zero:  # with a scale of 0 no gradient reaches the factors, so training had another
             raise zero_scale("lora_alpha" if self.alphas.get(name, 1) else "alpha_pattern", name)
-        return alpha / (math.sqrt(rank) if self.rslora else rank)
+        return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
 
-def read_settings(config: dict[str, Any]) -> Settings:
+def read_settings(config: dict[str, Any]) -> LoraConfig:
     kind = fields.text(config, options.SWIFT_KIND) or fields.required(config, "peft_type", fields.is_text, "`LORA`")
     kind = kind.strip().upper().removeprefix("PEFTTYPE.")
     _refuse_other_kinds(kind)
@@ -96,13 +96,13 @@ def read_settings(config: dict[str, Any]) -> Settings:
     if bias not in ("none", "all", "lora_only"):
         raise fields.bad_field("bias", bias, "`none`, `all` or `lora_only`")
     lora = kind == "LORA"
-    settings = Settings(
-        rank=fields.required(config, "r", fields.is_number, "a number") if lora else 0,
-        alpha=fields.required(config, "lora_alpha", fields.is_number, "a number") if lora else 0,
-        rslora=fields.flag(config, "use_rslora"),
+    settings = LoraConfig(
+        r=fields.required(config, "r", fields.is_number, "a number") if lora else 0,
+        lora_alpha=fields.required(config, "lora_alpha", fields.is_number, "a number") if lora else 0,
+        use_rslora=fields.flag(config, "use_rslora"),
         ranks=_patterns(config, "rank_pattern"),
         alphas=_patterns(config, "alpha_pattern"),
-        dora=fields.flag(config, "use_dora"),
+        use_dora=fields.flag(config, "use_dora"),
         lora_bias=fields.flag(config, "lora_bias"),
         trained_biases=bias != "none",
         fan_in_fan_out=fields.flag(config, "fan_in_fan_out"),
@@ -120,7 +120,7 @@ def read_settings(config: dict[str, Any]) -> Settings:
         model_class=fields.text(auto_mapping, "base_model_class"),
         peft_version=fields.text(config, "peft_version"),
     )
-    if lora and settings.alpha == 0 and not settings.alphas:
+    if lora and settings.lora_alpha == 0 and not settings.alphas:
         raise zero_scale("lora_alpha")
     return settings
 

@@ -12,7 +12,7 @@ from qconvert.models import anatomy
 from qconvert.models.names import Names
 
 
-class Draft:
+class WorkingCopy:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.label = checkpoint.label
         self.config = copy.deepcopy(checkpoint.config)
