@@ -29,7 +29,7 @@ from qconvert.inputs.location import Location, is_checkpoint, run_folder
 from qconvert.inputs.tokenizer import files
 from qconvert.models.names import EMBEDDING_MODULES
 
-_TOKENIZER_FILES = (*files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS, *files.SETTINGS_FILES, *files.TEMPLATE_FILES)
+_TOKENIZER_FILES = (*files.VOCABULARY_FILES, *files.VOCABULARY_PARTS, *files.CONFIG_FILES, *files.TEMPLATE_FILES)
 _READ_BY_NAME = {*known.SETTINGS_FILES, *_TOKENIZER_FILES}
 _FIRST_BYTES = 1 << 20  # safetensors and torch both start a file with the names of its tensors
 _EMPTY_BYTES = 1000  # torch saves an empty dict in 443 bytes

@@ -45,7 +45,7 @@ def _only_pads(tokenizer: Tokenizer, index: int) -> bool:
 
 
 def _require_tokens(merged: Checkpoint, tokenizer: Tokenizer, trained: list[int], base_rows: int, rows: int) -> None:
-    if tokenizer.encoder is None:
+    if tokenizer.pipeline is None:
         return
     count = tokenizer.count()
     hint = "save the trained tokenizer beside the adapter, with `tokenizer.save_pretrained`"

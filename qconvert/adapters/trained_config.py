@@ -69,7 +69,7 @@ def match_config_to_rows(model: WorkingCopy, base: Mapping[str, Any], surveys: S
             level["pad_token_id"] = original.get("pad_token_id")
 
 
-def lacking_settings(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:
+def lacking_keys(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:
     """Those of `keys` in which `config` is not as `trained`. It may be the language model's alone."""
     if _text_level(config) is config:
         trained, keys = trained | _text_level(trained), [key.removeprefix("text_config.") for key in keys]

@@ -19,8 +19,8 @@ _MODEL = (
     "processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json",
     "value_head.safetensors", "value_head.bin", "qconvert.update",
     "README.md", "LICEN[SC]E", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md",
-    sentence_modules.MODULES, sentence_modules.SETTINGS, sentence_modules.BACKBONE_SETTINGS,
-    *files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS, *files.SETTINGS_FILES, *files.TEMPLATE_FILES,
+    sentence_modules.MODULES, sentence_modules.MODEL_CONFIG, sentence_modules.BACKBONE_CONFIG,
+    *files.VOCABULARY_FILES, *files.VOCABULARY_PARTS, *files.CONFIG_FILES, *files.TEMPLATE_FILES,
 )  # fmt: skip
 _TRAINING_RECORDS = ("*.yaml", "*.yml")
 _EPOCH = re.compile(r"epoch_[0-9]+")  # torchtune saves its recipe in the folder above these

@@ -11,8 +11,8 @@ from qconvert.formats.json_file import parse_object
 from qconvert.inputs.tokenizer import files
 
 MODULES = "modules.json"
-SETTINGS = "config_sentence_transformers.json"  # the prompts, and the kind of model
-BACKBONE_SETTINGS = "sentence_bert_config.json"
+MODEL_CONFIG = "config_sentence_transformers.json"  # the prompts, and the kind of model
+BACKBONE_CONFIG = "sentence_bert_config.json"
 
 _MODULE_FILES = ("*config.json", "model.safetensors", "pytorch_model.bin")
 _FOLDER_NAME = re.compile(r"(\w[\w. -]*)?")
@@ -40,14 +40,14 @@ def module_files(folders: Sequence[Path]) -> dict[str, Path]:
     """
     listing = [index for index, folder in enumerate(folders) if files.find(folder, [MODULES])]
     if not listing:
-        return files.find_latest(folders, [SETTINGS, BACKBONE_SETTINGS])
+        return files.find_latest(folders, [MODEL_CONFIG, BACKBONE_CONFIG])
     folders = folders[listing[-1] :]
     return files.find_latest(folders, module_patterns(folders[0] / MODULES))
 
 
 def module_patterns(listing: Path) -> list[str]:
     """For `glob`: the files of the modules that a `modules.json` lists."""
-    patterns = [MODULES, SETTINGS, BACKBONE_SETTINGS]
+    patterns = [MODULES, MODEL_CONFIG, BACKBONE_CONFIG]
     for module in read_modules(listing):
         folder = f"{glob.escape(module.folder)}/" if module.folder else ""
         if folder:  # a Router keeps each of its own modules one level further down

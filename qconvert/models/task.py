@@ -38,11 +38,11 @@ class Task:
 
     @property
     def settings(self) -> SentenceSettings:
-        return self._config(sentence_modules.SETTINGS).view(SentenceSettings)
+        return self._config(sentence_modules.MODEL_CONFIG).view(SentenceSettings)
 
     @property
     def backbone_settings(self) -> Settings:
-        return self._config(sentence_modules.BACKBONE_SETTINGS)
+        return self._config(sentence_modules.BACKBONE_CONFIG)
 
     def module(self, name: str) -> Settings | None:
         """The settings of the first module of a class, such as `Pooling`."""

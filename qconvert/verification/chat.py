@@ -57,8 +57,8 @@ class Chat:
 
 
 def of_folder(tokenizer: Tokenizer) -> Chat:
-    encoder, added, declared = tokenizer.encoder, tokenizer.added, tokenizer.declared_stops
-    before = encoder.frame[0] if encoder and encoder.frame else []
+    pipeline, added, declared = tokenizer.pipeline, tokenizer.added, tokenizer.declared_stops
+    before = pipeline.frame[0] if pipeline and pipeline.frame else []
     obeyed = declared.get(GENERATION_CONFIG) or declared.get("config.json", [])
     texts = {index: token.text for index, token in added.items()} | tokenizer.stops
     return Chat(
@@ -66,7 +66,7 @@ def of_folder(tokenizer: Tokenizer) -> Chat:
         template=tokenizer.chat_template,
         variables=tokenizer.special_tokens,
         added=added,
-        in_vocabulary=lambda text: encoder is not None and text in encoder.vocabulary().ids,
+        in_vocabulary=lambda text: pipeline is not None and text in pipeline.vocabulary().ids,
         bos_count=max(tokenizer.add_bos, sum(index == tokenizer.bos_id for index in before)),
         turn_end=None if tokenizer.turn_end_id is None else added[tokenizer.turn_end_id].text,
         stops=[texts[index] for index in obeyed if index in texts],
@@ -126,8 +126,8 @@ def check_rows(model: Checkpoint, tokenizer: Tokenizer, quick: bool) -> Iterator
         return
     rows = model.tensors[name].rows
     ids = {token.text: index for index, token in tokenizer.added.items()}
-    if tokenizer.encoder and not quick:
-        ids = tokenizer.encoder.vocabulary().ids | ids
+    if tokenizer.pipeline and not quick:
+        ids = tokenizer.pipeline.vocabulary().ids | ids
     if lost := [text for text, index in ids.items() if index >= rows and text != _PLACEHOLDER]:
         yield Problem(
             "tokens-exceed-rows",

@@ -117,7 +117,7 @@ def read_chat(subject: Subject, findings: Findings, quick: bool) -> "Chat | None
         return None
     tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
     findings.problems += tokenizer.conflicts
-    if subject.model and not tokenizer.encoder:
+    if subject.model and not tokenizer.pipeline:
         findings.skipped.append("the tokenizer: the folder has none that qconvert reads")
         return None
     if subject.model:

@@ -79,15 +79,15 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
     facts: dict[str, Any] = {**tokenizer.special_tokens, "adds BOS": tokenizer.add_bos, "adds EOS": tokenizer.add_eos}
     facts |= {f"template {name}": text for name, text in tokenizer.chat_templates.items()}
     facts |= {"stop tokens": sorted(chat.of_folder(tokenizer).stops)}
-    if tokenizer.encoder:
-        vocabulary = tokenizer.encoder.vocabulary()
+    if tokenizer.pipeline:
+        vocabulary = tokenizer.pipeline.vocabulary()
         texts = {index: text for text, index in vocabulary.ids.items()}
         texts |= {index: token.text for index, token in tokenizer.added.items()}
         facts |= {
             "tokens": list(map(texts.get, range(max(texts) + 1))),
             "special tokens": [token.text for _, token in sorted(tokenizer.added.items()) if token.special],
             "merges": vocabulary.merges,
-            "splitting": tokenizer.encoder.steps,
+            "splitting": tokenizer.pipeline.steps,
         }
     return facts
 

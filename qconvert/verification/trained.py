@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qconvert.adapters.trained_config import lacking_settings
+from qconvert.adapters.trained_config import lacking_keys
 from qconvert.base.errors import Problem, fold_names
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.gguf_reader import Gguf
@@ -22,7 +22,7 @@ _HINT = "convert the adapter again with qconvert, which carries these over"
 def check_trained(output: Checkpoint | Gguf, base: Checkpoint, expected: Checkpoint) -> Iterator[Problem]:
     """`expected` is `base` with its adapters."""
     if isinstance(output, Checkpoint):
-        settings = lacking_settings(output.config, expected.config, expected.trained_settings)
+        settings = lacking_keys(output.config, expected.config, expected.trained_settings)
         names = list(_lacking_files(output, expected))
     else:
         settings = _lacking_metadata(output, base, expected)

@@ -21,7 +21,7 @@ def amended_files(tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
     """The content of each file that lists added tokens or names the pad token. Nothing if the files are right."""
     if not tokenizer.is_amended:
         return {}
-    names = ("tokenizer.json", *files.SETTINGS_FILES)
+    names = ("tokenizer.json", *files.CONFIG_FILES)
     contents = {name: read_json(tokenizer.files[name]) for name in names if name in tokenizer.files}
     decoder = added_tokens_decoder(tokenizer.added)
     texts = {token.text: index for index, token in tokenizer.added.items()}

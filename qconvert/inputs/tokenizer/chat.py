@@ -7,7 +7,7 @@ from typing import Any
 from qconvert.base.errors import Problem, Refusal
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer import files
-from qconvert.inputs.tokenizer.encoders import malformed
+from qconvert.inputs.tokenizer.pipelines import malformed
 from qconvert.inputs.tokenizer.records import AddedToken
 
 _QUESTION, _ANSWER = "Which one is it", "The seventh one"

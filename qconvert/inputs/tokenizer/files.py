@@ -18,11 +18,11 @@ VOCABULARY_FILES = (
     "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "spm.model",
     "sentencepiece.model", "sentencepiece.bpe.model", "tekken.json", "tiktoken.model", "*.tiktoken",
 )  # fmt: skip
-VOCABULARY_COMPANIONS = (
+VOCABULARY_PARTS = (
     "merges.txt", "bpe.codes", "dict.txt", "entity_vocab.json", "normalizer.json", "source.spm", "target.spm",
     "target_vocab.json", "tokenizer.model.v[0-9]*",
 )  # fmt: skip
-SETTINGS_FILES = (CONFIG, "special_tokens_map.json", "added_tokens.json")
+CONFIG_FILES = (CONFIG, "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
 
 _XET_HASH = re.compile(r"[0-9a-f]{64}")

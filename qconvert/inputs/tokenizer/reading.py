@@ -13,8 +13,8 @@ from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer import files, registry
 from qconvert.inputs.tokenizer.chat import chat_markers, read_templates
-from qconvert.inputs.tokenizer.encoders import added_token, malformed, read_encoder
-from qconvert.inputs.tokenizer.records import AddedToken, Encoder, Tokenizer
+from qconvert.inputs.tokenizer.pipelines import added_token, malformed, read_pipeline
+from qconvert.inputs.tokenizer.records import AddedToken, Pipeline, Tokenizer
 from qconvert.inputs.tokenizer.token_ids import check_stop_ids, token_ids
 
 __all__ = ["GENERATION_CONFIG", "token_ids"]
@@ -33,7 +33,7 @@ class _TokenizerSet:
     folder: Path
     paths: dict[str, Path]
     settings: dict[str, Any]
-    encoder: Encoder | None
+    pipeline: Pipeline | None
     added: dict[int, AddedToken]
     conflicts: list[Problem]
     is_amended: bool = False
@@ -83,13 +83,13 @@ def _assemble(chosen: _TokenizerSet, base: Path, runs: _Runs, config: Mapping[st
     paths = chosen.paths | template_paths | files.find_latest(folders, [GENERATION_CONFIG])
     generation = read_json(paths[GENERATION_CONFIG]) if GENERATION_CONFIG in paths else {}
 
-    encoder = chosen.encoder
-    regular = cache(lambda: encoder.vocabulary().ids if encoder else {})
+    pipeline = chosen.pipeline
+    regular = cache(lambda: pipeline.vocabulary().ids if pipeline else {})
     special_tokens = _special_tokens(chosen.settings, config)
     added, special_ids = _with_special_tokens(chosen, special_tokens, regular)
     add_bos, add_eos = _framing(chosen, special_ids, conflicts)
-    if encoder and encoder.frame and len(encoder.frame[0]) == 1 and add_bos and "bos_token" not in special_ids:
-        special_ids["bos_token"] = encoder.frame[0][0]
+    if pipeline and pipeline.frame and len(pipeline.frame[0]) == 1 and add_bos and "bos_token" not in special_ids:
+        special_ids["bos_token"] = pipeline.frame[0][0]
 
     chat_start, turn_end = None, None
     if "default" in templates:
@@ -108,7 +108,7 @@ def _assemble(chosen: _TokenizerSet, base: Path, runs: _Runs, config: Mapping[st
     return Tokenizer(
         files=paths,
         model_type=str(config.get("model_type", "")),
-        encoder=encoder,
+        pipeline=pipeline,
         added=added,
         special_tokens=special_tokens,
         special_ids=special_ids,
@@ -142,7 +142,7 @@ def _trained_set(checkpoint: Checkpoint) -> _TokenizerSet:
 
 def _choose_set(base: Path, runs: _Runs) -> _TokenizerSet:
     """The adapters' tokenizer if they have one. Of several, the last that holds the added tokens of all."""
-    kinds = (*files.VOCABULARY_FILES, *files.SETTINGS_FILES)
+    kinds = (*files.VOCABULARY_FILES, *files.CONFIG_FILES)
     owners = [owning for run in runs if (owning := [folder for folder in run if files.find(folder, kinds)])]
     sets = [_read_set([base, *owning]) for owning in owners or [[]]]
     every = {(index, token.text) for candidate in sets for index, token in candidate.added.items()}
@@ -157,8 +157,8 @@ def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
     """The last folder's. Earlier ones supply the vocabulary or the config if it lacks them."""
     folder = folders[-1]
     home = next((other for other in reversed(folders) if files.find(other, files.VOCABULARY_FILES)), folders[0])
-    paths = files.find(home, (*files.VOCABULARY_FILES, *files.VOCABULARY_COMPANIONS))
-    paths |= files.find_latest(folders, [files.CONFIG]) | files.find(folder, files.SETTINGS_FILES)
+    paths = files.find(home, (*files.VOCABULARY_FILES, *files.VOCABULARY_PARTS))
+    paths |= files.find_latest(folders, [files.CONFIG]) | files.find(folder, files.CONFIG_FILES)
     settings = read_json(paths[files.CONFIG]) if files.CONFIG in paths else {}
     listed: dict[int, AddedToken] = {}
     if isinstance(decoder := settings.get("added_tokens_decoder"), dict):
@@ -171,10 +171,10 @@ def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
         settings |= read_json(path) if (path := paths.get("special_tokens_map.json")) else {}
         if path := paths.get("added_tokens.json"):
             listed = dict(added_token(path, index, {"content": text}) for text, index in read_json(path).items())
-    encoder = read_encoder(paths, settings)
-    own = encoder.added if encoder else {}
+    pipeline = read_pipeline(paths, settings)
+    own = pipeline.added if pipeline else {}
     conflicts = []
-    if encoder and encoder.source.name == "tokenizer.json":
+    if pipeline and pipeline.source.name == "tokenizer.json":
         if differing := [token.text for index, token in listed.items() if own.get(index, token).text != token.text]:
             message = f"`tokenizer.json` has other tokens at the ids that its config gives {fold_names(differing)}"
             conflicts.append(Problem("token-conflict", message, "save the tokenizer again into an empty folder"))
@@ -182,7 +182,7 @@ def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
         added = {index: token for index, token in listed.items() if token.text not in texts} | own
     else:
         added = own | listed
-    return _TokenizerSet(folder, paths, settings, encoder, added, conflicts)
+    return _TokenizerSet(folder, paths, settings, pipeline, added, conflicts)
 
 
 def _refuse_hidden_tokens(
@@ -205,10 +205,10 @@ def _with_new_tokens(chosen: _TokenizerSet, texts: Sequence[str]) -> _TokenizerS
     known = {token.text for token in chosen.added.values()}
     if not (lacking := [text for text in texts if text not in known]):
         return chosen
-    if chosen.encoder is None:
+    if chosen.pipeline is None:
         message = f"training added {fold_names(lacking)} to a tokenizer that qconvert cannot edit"
         raise refusal("tokenizer-missing", message, "add them, and save the tokenizer beside the adapter")
-    regular, added = chosen.encoder.vocabulary().ids, dict(chosen.added)
+    regular, added = chosen.pipeline.vocabulary().ids, dict(chosen.added)
     last = max(regular.values(), default=-1)
     for text in dict.fromkeys(lacking):
         added[regular.get(text, max([last, *added]) + 1)] = AddedToken(text, special=True)
@@ -270,12 +270,12 @@ def _with_special_tokens(
 
 def _framing(chosen: _TokenizerSet, special_ids: Mapping[str, int], conflicts: list[Problem]) -> tuple[bool, bool]:
     """Whether plain text gets a BOS and an EOS. tokenizer.json decides, as in transformers 5 and llama.cpp."""
-    stated, encoder = chosen.settings.get("add_bos_token"), chosen.encoder
-    if encoder is None or encoder.frame is None:
-        is_sentencepiece = encoder is not None and encoder.source.name == "tokenizer.model"
+    stated, pipeline = chosen.settings.get("add_bos_token"), chosen.pipeline
+    if pipeline is None or pipeline.frame is None:
+        is_sentencepiece = pipeline is not None and pipeline.source.name == "tokenizer.model"
         add_bos = stated is True or (stated is None and is_sentencepiece)
         return add_bos and "bos_token" in special_ids, chosen.settings.get("add_eos_token") is True
-    before, after = encoder.frame
+    before, after = pipeline.frame
     add_bos = bool(before) and before[0] == special_ids.get("bos_token", before[0])
     if isinstance(stated, bool) and stated != add_bos and "bos_token" in special_ids:
         message = f"`add_bos_token` is {str(stated).lower()}, but `tokenizer.json` adds {'a' if add_bos else 'no'} BOS"

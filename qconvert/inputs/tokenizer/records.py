@@ -35,7 +35,7 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class Pipeline:
     """How text becomes ids."""
 
     source: Path  # `tokenizer.json`, `tokenizer.model` or `vocab.json`
@@ -49,7 +49,7 @@ class Encoder:
 class Tokenizer:
     files: dict[str, Path]  # the tokenizer, template and generation files in force, by name
     model_type: str
-    encoder: Encoder | None  # None if the folder has no vocabulary, or one in a format that only gets copied
+    pipeline: Pipeline | None  # None if the folder has no vocabulary, or one in a format that only gets copied
     added: dict[int, AddedToken]  # from all the files
     special_tokens: dict[str, str]  # `bos_token`, `eos_token` and so on, which a template gets as variables
     special_ids: dict[str, int]  # of those among them that are tokens, under the same keys
@@ -85,5 +85,5 @@ class Tokenizer:
 
     def count(self) -> int:
         """One more than the highest id. This reads the whole vocabulary."""
-        regular = self.encoder.vocabulary().ids.values() if self.encoder else ()
+        regular = self.pipeline.vocabulary().ids.values() if self.pipeline else ()
         return max(max(regular, default=-1), max(self.added, default=-1)) + 1

@@ -19,8 +19,8 @@ class Frame:
 
 
 def text_frame(tokenizer: Tokenizer) -> Frame:
-    if tokenizer.encoder and tokenizer.encoder.frame:
-        before, after = tokenizer.encoder.frame
+    if tokenizer.pipeline and tokenizer.pipeline.frame:
+        before, after = tokenizer.pipeline.frame
         return Frame(before, [], after)
     before = [tokenizer.bos_id] if tokenizer.add_bos and tokenizer.bos_id is not None else []
     after = [tokenizer.eos_id] if tokenizer.add_eos and tokenizer.eos_id is not None else []

@@ -139,8 +139,8 @@ def _answer_rows(checkpoint: Checkpoint, task: Task, count: int) -> list[int]:
             if type(score.values.get(key)) is not int or not 0 <= score.values[key] < count:
                 raise score.invalid(key, f"a token's id, under {count:,}")
         return [score.values[key] for key in keys]
-    encoder = load_tokenizer(checkpoint).encoder
-    ids = encoder.vocabulary().ids if encoder else {}
+    pipeline = load_tokenizer(checkpoint).pipeline
+    ids = pipeline.vocabulary().ids if pipeline else {}
     rows = [ids.get(answer, count) for answer in ("yes", "no")]
     if max(rows) >= count:
         message = f"`{checkpoint.label}` is named as a reranker, and its tokenizer lacks the answers `yes` and `no`"

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from qconvert.base.errors import fold_names, refusal
 from qconvert.formats.sentencepiece_file import BYTE, CONTROL, NORMAL, UNUSED, USER_DEFINED
 from qconvert.inputs.tokenizer import splitting
-from qconvert.inputs.tokenizer.encoders import agreeing_sentencepiece, malformed
-from qconvert.inputs.tokenizer.records import AddedToken, Encoder, Tokenizer, Vocabulary
+from qconvert.inputs.tokenizer.pipelines import agreeing_sentencepiece, malformed
+from qconvert.inputs.tokenizer.records import AddedToken, Pipeline, Tokenizer, Vocabulary
 from qconvert.inputs.tokenizer.registry import (
     BYTE_LEVEL,
     KINDS_WITH_BOS,
@@ -43,10 +43,10 @@ def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, ch
     llama.cpp has one BOS flag and one space flag for plain text and chats alike. Where transformers treats the two
     differently, the flags reproduce plain text, or with `chat` the ids of `apply_chat_template`.
     """
-    encoder = _require_encoder(tokenizer)
-    vocabulary = encoder.vocabulary()
+    pipeline = _require_pipeline(tokenizer)
+    vocabulary = pipeline.vocabulary()
     chat = chat and tokenizer.chat_template is not None
-    model = _model_name(tokenizer, encoder, vocabulary)
+    model = _model_name(tokenizer, pipeline, vocabulary)
     if pre is not None and (model != BYTE_LEVEL or not re.fullmatch(r"[a-z0-9._-]+", pre)):
         message = (
             f"`{pre}` is not the name of a pre-tokenizer" if model == BYTE_LEVEL else "the tokenizer is SentencePiece"
@@ -54,15 +54,15 @@ def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, ch
         raise refusal(
             "bad-option", message, "`--pre-tokenizer` is for byte-level BPE, and takes a `tokenizer.ggml.pre` name"
         )
-    tokens, types = _token_table(tokenizer, encoder, vocabulary, rows, model)
+    tokens, types = _token_table(tokenizer, pipeline, vocabulary, rows, model)
     fields: dict[str, Any] = {"model": model, "tokens": tokens, "token_type": types}
     if model == BYTE_LEVEL:
-        fields["pre"] = pre or splitting.byte_level_name(encoder.steps, vocabulary.ignore_merges)
+        fields["pre"] = pre or splitting.byte_level_name(pipeline.steps, vocabulary.ignore_merges)
         fields["merges"] = vocabulary.merges
     elif model == MERGED_PIECES:  # its scores are read but not used
         fields |= {"merges": vocabulary.merges, "scores": np.full(rows, -1000, np.float32), "add_space_prefix": False}
     else:
-        prefix = splitting.space_prefix(encoder.steps)
+        prefix = splitting.space_prefix(pipeline.steps)
         add_space = prefix == "always" or (prefix == "first" and not (chat and tokenizer.chat_start_id is not None))
         fields |= {"pre": "default", "scores": _scores(tokenizer, vocabulary, rows), "add_space_prefix": add_space}
     fields |= _marker_ids(tokenizer, rows)
@@ -97,13 +97,13 @@ def gguf_notes(tokenizer: Tokenizer, rows: int, *, chat: bool = False) -> list[s
         notes.append("the tokenizer appends an end token to every text; prompts in the GGUF file get none")
     if unheard := _stops_without_a_key(tokenizer, rows)[1:]:
         notes.append(f"llama.cpp has no room for the stop tokens {fold_names(tokenizer.stops[i] for i in unheard)}")
-    if tokenizer.chat_template is None or tokenizer.encoder is None:
+    if tokenizer.chat_template is None or tokenizer.pipeline is None:
         return notes
     if tokenizer.turn_end_id is None:
         notes.append("the chat template ends the assistant's turn with no token, so chats may need a stop string")
     if not chat and tokenizer.add_bos and not tokenizer.template_writes_bos:
         notes.append("llama.cpp starts chats with a BOS, as the tokenizer does for plain text; the template has none")
-    steps = tokenizer.encoder.steps
+    steps = tokenizer.pipeline.steps
     if not splitting.is_byte_level(steps) and splitting.space_prefix(steps) == "first":
         if chat and tokenizer.chat_start_id is not None:
             notes.append("chats are tokenized as in training; to do the same for a raw prompt, start it with a space")
@@ -129,19 +129,19 @@ def _architecture(tokenizer: Tokenizer) -> Architecture:
     return family.architecture if family else registry.architecture(None)
 
 
-def _require_encoder(tokenizer: Tokenizer) -> Encoder:
-    if tokenizer.encoder is None:
+def _require_pipeline(tokenizer: Tokenizer) -> Pipeline:
+    if tokenizer.pipeline is None:
         raise refusal(
             "tokenizer-missing",
             "neither the base nor an adapter has a tokenizer that qconvert can read",
             "write `tokenizer.json` into the model's folder with `tokenizer.save_pretrained`",
             expected="`tokenizer.json`, a SentencePiece `tokenizer.model`, or `vocab.json` with `merges.txt`",
         )
-    return tokenizer.encoder
+    return tokenizer.pipeline
 
 
-def _model_name(tokenizer: Tokenizer, encoder: Encoder, vocabulary: Vocabulary) -> str:
-    byte_level = splitting.is_byte_level(encoder.steps)
+def _model_name(tokenizer: Tokenizer, pipeline: Pipeline, vocabulary: Vocabulary) -> str:
+    byte_level = splitting.is_byte_level(pipeline.steps)
     if vocabulary.algorithm != "BPE" or not (byte_level or vocabulary.byte_fallback):
         found = vocabulary.algorithm + (" that cannot spell every byte" if vocabulary.algorithm == "BPE" else "")
         raise refusal(
@@ -152,19 +152,19 @@ def _model_name(tokenizer: Tokenizer, encoder: Encoder, vocabulary: Vocabulary) 
             found=found,
         )
     if byte_level and not vocabulary.merges:
-        raise malformed(encoder.source, "it has no merges")
+        raise malformed(pipeline.source, "it has no merges")
     if byte_level:
         return BYTE_LEVEL
     if not _architecture(tokenizer).merges_pieces:
         return SENTENCEPIECE
-    if not vocabulary.merges or splitting.space_prefix(encoder.steps) != "never":
+    if not vocabulary.merges or splitting.space_prefix(pipeline.steps) != "never":
         message = "this model needs its own `tokenizer.json`, which has merges and adds no space"
         raise refusal("unsupported-tokenizer", message, "copy the base model's tokenizer files into the folder")
     return MERGED_PIECES
 
 
 def _token_table(
-    tokenizer: Tokenizer, encoder: Encoder, vocabulary: Vocabulary, rows: int, model: str
+    tokenizer: Tokenizer, pipeline: Pipeline, vocabulary: Vocabulary, rows: int, model: str
 ) -> tuple[list[str], NDArray[np.int32]]:
     """The text and type of each row."""
     _require_rows(tokenizer, vocabulary, rows)
@@ -182,11 +182,11 @@ def _token_table(
     tokens = list(map(texts.__getitem__, range(rows)))
     if len(set(tokens)) < rows:  # llama.cpp aborts on these
         repeated = [text for text, count in Counter(tokens).items() if count > 1]
-        raise malformed(encoder.source, f"more than one id has the text {fold_names(repeated)}")
+        raise malformed(pipeline.source, f"more than one id has the text {fold_names(repeated)}")
     try:
         "".join(tokens).encode()
     except UnicodeEncodeError as error:
-        raise malformed(encoder.source, "a token is not Unicode") from error
+        raise malformed(pipeline.source, "a token is not Unicode") from error
     return tokens, types
 
 

@@ -12,7 +12,7 @@ from qconvert.inputs.sentence_modules import module_files
 from qconvert.inputs.tokenizer import Tokenizer, files
 from qconvert.inputs.tokenizer.amend import added_tokens_decoder, amended_files
 from qconvert.inputs.tokenizer.chat import embedded_templates
-from qconvert.inputs.tokenizer.encoders import agreeing_sentencepiece
+from qconvert.inputs.tokenizer.pipelines import agreeing_sentencepiece
 from qconvert.inputs.tokenizer.reading import GENERATION_CONFIG
 from qconvert.inputs.tokenizer.token_ids import with_whole_ids
 from qconvert.inputs.value_head import find_value_head
@@ -148,10 +148,12 @@ def _unshadow_processor_parts(edited: dict[str, dict[str, Any]], paths: Mapping[
 
 def _base_sentencepiece(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[str, Path]:
     """transformers 5 saves no tokenizer.model, which llama.cpp's converter needs. The base's serves if it agrees."""
-    if "tokenizer.model" in tokenizer.files or tokenizer.encoder is None:
+    if "tokenizer.model" in tokenizer.files or tokenizer.pipeline is None:
         return {}
     paths = files.find(checkpoint.folder, ["tokenizer.model"])
-    agrees = paths and agreeing_sentencepiece(paths["tokenizer.model"], tokenizer.encoder.vocabulary(), tokenizer.added)
+    agrees = paths and agreeing_sentencepiece(
+        paths["tokenizer.model"], tokenizer.pipeline.vocabulary(), tokenizer.added
+    )
     return paths if agrees else {}
 
 

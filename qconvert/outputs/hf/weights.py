@@ -27,7 +27,7 @@ READ_BY_LOADERS = (
     "generation_config.json", "processor_config.json", "*preprocessor_config.json", "modules.json",
     "sentence_bert_config.json", "config_sentence_transformers.json",
     "quantize_config.json", "quant_config.json", "hf_quant_config.json",
-    *tokenizer_files.VOCABULARY_FILES, *tokenizer_files.SETTINGS_FILES, *tokenizer_files.TEMPLATE_FILES,
+    *tokenizer_files.VOCABULARY_FILES, *tokenizer_files.CONFIG_FILES, *tokenizer_files.TEMPLATE_FILES,
 )  # fmt: skip
 
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([KMGT])(I?))?B?")

@@ -33,7 +33,7 @@ def test_a_healthy_tokenizer_has_its_stops_and_no_conflict(name, trained):
 
 def test_a_folder_without_tokenizer_files(tmp_path):
     tokenizer = read_tokenizer(tmp_path, {"eos_token_id": 2})
-    assert (tokenizer.encoder, tokenizer.count(), tokenizer.declared_stops) == (None, 0, {"config.json": [2]})
+    assert (tokenizer.pipeline, tokenizer.count(), tokenizer.declared_stops) == (None, 0, {"config.json": [2]})
 
 
 def test_the_turn_end_stops_though_no_config_says_so(saved):
@@ -124,13 +124,13 @@ def test_a_faulty_template_is_reported_and_an_unsafe_one_refused(saved):
 def test_files_saved_by_an_editor(encoding, sort_keys, saved):
     folder = saved("llama3")
     clean = read_tokenizer(folder, {})
-    vocabulary = clean.encoder.vocabulary()
+    vocabulary = clean.pipeline.vocabulary()
     for path in folder.glob("*.json"):
         text = json.dumps(json.loads(path.read_bytes()), indent=4, sort_keys=sort_keys, ensure_ascii=False)
         path.write_text(text, encoding, newline="\r\n")
     edited = read_tokenizer(folder, {})
     assert (edited.added, edited.stops, edited.add_bos) == (clean.added, clean.stops, True)
-    assert (edited.encoder.steps, edited.encoder.vocabulary()) == (clean.encoder.steps, vocabulary)
+    assert (edited.pipeline.steps, edited.pipeline.vocabulary()) == (clean.pipeline.steps, vocabulary)
 
 
 def test_a_download_that_stopped_in_the_merges_is_refused(saved):

@@ -10,7 +10,7 @@ from qconvert.formats import sentencepiece_file
 from qconvert.formats.json_file import open_input, parse_object, read_json
 from qconvert.inputs.tokenizer import splitting
 from qconvert.inputs.tokenizer.files import read_text
-from qconvert.inputs.tokenizer.records import TOKEN_FLAGS, AddedToken, Encoder, Vocabulary
+from qconvert.inputs.tokenizer.records import TOKEN_FLAGS, AddedToken, Pipeline, Vocabulary
 
 TOKENS = 1 << 22  # the limit on ids; the largest vocabularies have half a million
 
@@ -19,7 +19,7 @@ _HEAD_KEYS = {"added_tokens", "normalizer", "pre_tokenizer", "post_processor"}
 _MODEL_KEY = re.compile(rb'[,{]\s*"model"\s*:\s*\{')
 
 
-def read_encoder(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Encoder | None:
+def read_pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Pipeline | None:
     """From the file that transformers prefers. `settings` is tokenizer_config.json."""
     if "tokenizer.json" in files:
         return _from_tokenizer_json(files["tokenizer.json"])
@@ -57,7 +57,7 @@ def malformed(path: Path, reason: str) -> Refusal:
     return refusal("bad-tokenizer", f"`{path}` is malformed: {reason}", hint)
 
 
-def _from_tokenizer_json(path: Path) -> Encoder:
+def _from_tokenizer_json(path: Path) -> Pipeline:
     head = _read_head(path)
     records = head.get("added_tokens") or []
     if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
@@ -66,7 +66,7 @@ def _from_tokenizer_json(path: Path) -> Encoder:
     steps = _flatten(path, head.get("normalizer"), "normalizers")
     steps += _flatten(path, head.get("pre_tokenizer"), "pretokenizers")
     processors = _flatten(path, head.get("post_processor"), "processors")
-    return Encoder(path, added, steps, _frame(path, processors), lambda: _read_model(path))
+    return Pipeline(path, added, steps, _frame(path, processors), lambda: _read_model(path))
 
 
 def _read_head(path: Path) -> dict[str, Any]:
@@ -142,7 +142,7 @@ def _checked_ids(path: Path, ids: object) -> dict[str, int]:
     return ids
 
 
-def _from_sentencepiece(path: Path, settings: Mapping[str, Any]) -> Encoder | None:
+def _from_sentencepiece(path: Path, settings: Mapping[str, Any]) -> Pipeline | None:
     model = sentencepiece_file.read_sentencepiece(path)
     if model is None:
         return None
@@ -162,12 +162,12 @@ def _from_sentencepiece(path: Path, settings: Mapping[str, Any]) -> Encoder | No
         algorithm = "BPE" if model.is_bpe else "Unigram"
         return Vocabulary(algorithm, ids, scores=model.scores, byte_fallback=sentencepiece_file.BYTE in model.types)
 
-    return Encoder(path, added, steps, None, vocabulary)
+    return Pipeline(path, added, steps, None, vocabulary)
 
 
-def _from_vocab_and_merges(path: Path, merges_path: Path, settings: Mapping[str, Any]) -> Encoder:
+def _from_vocab_and_merges(path: Path, merges_path: Path, settings: Mapping[str, Any]) -> Pipeline:
     def vocabulary() -> Vocabulary:
         merges = [line for line in read_text(merges_path).split("\n") if line and not line.startswith("#version")]
         return Vocabulary("BPE", _checked_ids(path, read_json(path)), merges)
 
-    return Encoder(path, {}, splitting.steps_of_class(settings), None, vocabulary)
+    return Pipeline(path, {}, splitting.steps_of_class(settings), None, vocabulary)
