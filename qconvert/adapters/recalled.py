@@ -87,7 +87,7 @@ class Recalled(Tensor):
             if later := change_of(current):
                 self.change = self.change.then(later)
         # A folder that was rounded to nearest may hold only part of its update. It gets the rest back.
-        is_short = Tally(record.kept, 1).is_astray
+        is_short = Tally(record.kept, 1).is_distorted
         self._values = Merged(base, update) if is_short else current
         self.parts = Parts(base, update, earlier, is_exact=is_short)
 

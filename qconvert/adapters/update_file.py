@@ -19,7 +19,7 @@ from qconvert.base.errors import Refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.factors import product
-from qconvert.core.plan import Entry, Epilogue, Outcome, WeightFile
+from qconvert.core.plan import DeferredFile, Entry, Outcome, WeightFile
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor, pieces
 from qconvert.core.views import Computed
@@ -32,7 +32,7 @@ _PROBE_BYTES = 4096
 _CHUNK_BYTES = 1 << 20
 
 
-def plan_update_file(files: Sequence[WeightFile]) -> Epilogue | None:
+def plan_update_file(files: Sequence[WeightFile]) -> DeferredFile | None:
     """The side file for these shards."""
     updates = {entry: update for file in files for entry in file.entries if (update := change_of(entry.tensor))}
     if not updates:
@@ -60,7 +60,7 @@ def plan_update_file(files: Sequence[WeightFile]) -> Epilogue | None:
             records[entry] = kept, _probe(written[entry.name]), outcome.checksum
         run([side_file(records)], folder, threads, None, keep_update=False)
 
-    return Epilogue(NAME, side_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
+    return DeferredFile(NAME, side_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
 
 
 def _base_kind(tensor: Tensor) -> str:

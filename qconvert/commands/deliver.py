@@ -68,8 +68,8 @@ def deliver(
                 else:
                     shutil.copyfile(content, staging / name)
             outcomes = run(plan.files, staging, options.threads, options.progress, keep_update)
-            if plan.epilogue:
-                plan.epilogue.write(staging, outcomes, options.threads)
+            if plan.deferred:
+                plan.deferred.write(staging, outcomes, options.threads)
             for file in checkpoint.files:
                 file.check_unchanged()
             refuse_errors(check(staging))

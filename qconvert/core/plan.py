@@ -48,7 +48,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Epilogue:
+class DeferredFile:
     """A last file, whose content depends on how the weights came out."""
 
     name: str
@@ -62,13 +62,13 @@ class Plan:
 
     files: list[WeightFile]
     side_files: dict[str, bytes | Path] = field(default_factory=dict)  # relative name: content, or a file to copy
-    epilogue: Epilogue | None = None
+    deferred: DeferredFile | None = None
 
     @property
     def names(self) -> list[str]:
-        return [*(file.name for file in self.files), *self.side_files, *([self.epilogue.name] if self.epilogue else [])]
+        return [*(file.name for file in self.files), *self.side_files, *([self.deferred.name] if self.deferred else [])]
 
     @property
     def nbytes(self) -> int:
         sides = (len(side) if isinstance(side, bytes) else side.stat().st_size for side in self.side_files.values())
-        return sum(file.nbytes for file in self.files) + sum(sides) + (self.epilogue.nbytes if self.epilogue else 0)
+        return sum(file.nbytes for file in self.files) + sum(sides) + (self.deferred.nbytes if self.deferred else 0)

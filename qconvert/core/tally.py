@@ -55,6 +55,6 @@ class Tally:
         return Tally(self.arrived + self.earlier_arrived, self.energy + self.earlier_energy).kept
 
     @property
-    def is_astray(self) -> bool:
+    def is_distorted(self) -> bool:
         kept = self.kept
         return kept is not None and math.isfinite(kept) and not LEAST_WHOLE <= kept <= MOST_WHOLE

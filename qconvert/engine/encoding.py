@@ -13,7 +13,7 @@ from qconvert.core.plan import Entry
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import TILE_WEIGHTS, may_be_infinite
 from qconvert.engine.keep.merges import Merges
-from qconvert.engine.keep.narrowing import narrow_merged
+from qconvert.engine.keep.narrowing import round_merged
 from qconvert.engine.keep.quantizing import balance_merges, encode_merged
 from qconvert.kernels import floats, operand
 from qconvert.kernels.encode import Keeping
@@ -74,7 +74,7 @@ class Rows:
         if _is_encoded(entry):
             return self._as_blocks(entry, out.reshape(self._rows, -1))
         if _may_lose_update(entry):
-            tally = narrow_merged(self._tensor, self._start, entry.type, out, self._keep_update)
+            tally = round_merged(self._tensor, self._start, entry.type, out, self._keep_update)
             if not math.isfinite(tally.arrived + tally.earlier_arrived):  # every written value is a term of these
                 self._require_finite(entry, out)
             return tally

@@ -38,7 +38,7 @@ def test_every_keyword_has_a_flag_and_every_flag_a_keyword(name):
 
 
 def test_help_lists_the_types_that_exist():
-    assert tuple(mix.OUTTYPES) == options.OUTTYPES
+    assert tuple(mix.OUTTYPES) == tuple(options.OUTTYPES)
 
 
 @pytest.mark.parametrize("name", [None, *COMMANDS])

@@ -14,7 +14,7 @@ def test_a_lost_update_is_a_warning_unless_plain_rounding_was_asked_for(tmp_path
     plain = qconvert.merge(**SMALL_UPDATE, output=tmp_path / "plain", keep_update=False)
     assert plain.update_kept < 0.9 and plain.warnings == []
 
-    narrow = encoding.narrow_merged
-    monkeypatch.setattr(encoding, "narrow_merged", lambda *arguments: narrow(*arguments[:-1], keep_update=False))
+    narrow = encoding.round_merged
+    monkeypatch.setattr(encoding, "round_merged", lambda *arguments: narrow(*arguments[:-1], keep_update=False))
     with pytest.warns(ConversionWarning, match=f"bf16 holds only {plain.update_kept:.2f} .*`--dtype f32`"):
         qconvert.merge(**SMALL_UPDATE, output=tmp_path / "lost")

@@ -18,7 +18,7 @@ from qconvert.kernels import floats
 from qconvert.kernels.neighbours import Halves, dot, narrow_pushed, narrow_sum, narrow_values
 
 
-def narrow_merged(tensor: Tensor, start: int, dtype: str, out: Bytes, keep_update: bool) -> Tally:
+def round_merged(tensor: Tensor, start: int, dtype: str, out: Bytes, keep_update: bool) -> Tally:
     """Fill `out` with one tile of a merged tensor, and measure how much of the update it holds."""
     assert tensor.parts
     parts = tensor.parts
@@ -28,14 +28,14 @@ def narrow_merged(tensor: Tensor, start: int, dtype: str, out: Bytes, keep_updat
     if parts.is_exact:
         update = parts.update.read_scratch(start, stop, "merge update")
         tally = Tally(*narrow_sum(_as_stored(parts.base, start, stop, dtype), update, dtype, out))
-        if not (keep_update and tally.is_astray):
+        if not (keep_update and tally.is_distorted):
             return tally
         values = parts.base.read_scratch(start, stop, "merge base")
         values += update
     else:
         base, values = _base_and_values(tensor, start, stop)
         tally = Tally(*narrow_values(base, values, dtype, out))
-        if not (keep_update and tally.is_astray):
+        if not (keep_update and tally.is_distorted):
             return tally
         update = np.subtract(values, base, out=base)
     lost = tally.energy - tally.arrived
@@ -66,7 +66,7 @@ def _narrow_merges(tensor: Tensor, start: int, stop: int, dtype: str, out: Bytes
     floats.narrow(values, dtype, out)
     floats.widen(out, dtype, written)
     tally = merges.tally(written)
-    if not (keep_update and tally.is_astray):
+    if not (keep_update and tally.is_distorted):
         return tally
     missing = merges.missing(written)
     if energy := dot(missing, missing):

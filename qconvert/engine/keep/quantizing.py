@@ -41,7 +41,7 @@ def encode_merged(
     all_squares, whole = 0.0, Tally()
     for index, (squares, tally) in enumerate(encode_rows(slice(None), keeping)):
         rows = slice(index * keeping.tile_rows, (index + 1) * keeping.tile_rows)
-        if update.form != ABSENT and _is_astray(tally, squares / (len(out[rows]) * width), keeping.doubt):
+        if update.form != ABSENT and _is_distorted(tally, squares / (len(out[rows]) * width), keeping.doubt):
             ((_, tally),) = encode_rows(rows, Keeping())
             if lost := tally.energy - tally.arrived:
                 tally += Tally(lost * make_up(partial(nudge, rows, tally), first=16.0))
@@ -60,7 +60,7 @@ def balance_merges(merges: Merges, dtype: str, out: Bytes, importance: Floats | 
     decode(dtype, out, written)
     tally, aim = merges.tally(written), merges.base
     for _ in range(_BALANCING_ROUNDS if keeping.doubt < math.inf else 0):
-        if not tally.is_astray:
+        if not tally.is_distorted:
             break
         aim = aim + merges.missing(written)
         encode_merged(dtype, floats(aim), aim.shape[1], out, importance, floats(merges.update), keeping)
@@ -69,9 +69,11 @@ def balance_merges(merges: Merges, dtype: str, out: Bytes, importance: Floats | 
     return tally
 
 
-def _is_astray(tally: Tally, noise: float, doubt: float) -> bool:
+def _is_distorted(tally: Tally, noise: float, doubt: float) -> bool:
     """`noise` is the mean squared rounding error."""
     chance = math.sqrt(noise * tally.energy)
     return (
-        tally.is_astray and doubt < math.inf and abs(tally.energy - tally.arrived) > (_BEYOND_STEERING + doubt) * chance
+        tally.is_distorted
+        and doubt < math.inf
+        and abs(tally.energy - tally.arrived) > (_BEYOND_STEERING + doubt) * chance
     )

@@ -48,8 +48,8 @@ def digest(content: bytes | Path) -> str:
 
 def side_digests(plan: Plan) -> dict[str, str]:
     digests = {name: digest(content) for name, content in plan.side_files.items()}
-    if plan.epilogue:
-        digests[plan.epilogue.name] = ANY_CONTENT
+    if plan.deferred:
+        digests[plan.deferred.name] = ANY_CONTENT
     return digests
 
 

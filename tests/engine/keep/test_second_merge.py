@@ -146,7 +146,7 @@ def test_a_folder_that_was_rounded_to_nearest_gets_the_rest_back(tmp_path, monke
     """As the first release wrote it: with a side file, and a third of a small update."""
     update = make_adapter(tmp_path / "first", MODEL.nf4, ["up_proj"], 0.0005)
     with monkeypatch.context() as patch:
-        patch.setattr(Tally, "is_astray", False)
+        patch.setattr(Tally, "is_distorted", False)
         qconvert.merge(MODEL.nf4, adapters=[tmp_path / "first"], output=tmp_path / "old")
     assert shares_kept(tmp_path / "old", [update])[0] < 0.4
     check(tmp_path / "new", qconvert.dequantize(tmp_path / "old", output=tmp_path / "new"), [update], within=0.02)
