@@ -16,7 +16,7 @@ from qconvert.inputs.tokenizer.token_ids import token_ids
 from qconvert.models import registry
 from qconvert.models.anatomy import embedding_name
 from qconvert.models.family import Trait
-from qconvert.outputs.gguf.guard import TOKENS
+from qconvert.outputs.gguf.keys import TOKENS
 from qconvert.outputs.gguf.tokenizer_keys import ALWAYS_STOP, adds_bos_unasked
 
 # Llama 2's `[INST]` is plain text by design, so it is a fault only where the vocabulary has it as a token.

@@ -12,7 +12,8 @@ from qconvert.models import anatomy
 from qconvert.models.registry import ARCHITECTURES
 from qconvert.models.task import Kind, read_task
 from qconvert.outputs.gguf import guard as gguf_guard
-from qconvert.outputs.gguf import pooled, pooling
+from qconvert.outputs.gguf import pooled
+from qconvert.outputs.gguf.keys import is_pooled
 from qconvert.outputs.hf import guard as folder_guard
 from qconvert.outputs.ollama import guard as bundle_guard
 from qconvert.verification.subject import Subject
@@ -81,7 +82,7 @@ def _as_loaded(model: Checkpoint, findings: Findings) -> Checkpoint:
 def _chats(subject: Subject) -> bool:
     """An embedding model or a reranker never starts a chat or stops one."""
     if subject.gguf:
-        return not pooling.is_pooled(subject.family, subject.gguf.metadata)
+        return not is_pooled(subject.gguf.metadata)
     if subject.model:
         return read_task(subject.model) is None and not anatomy.is_headless(subject.model.config)
     return subject.adapter is None or not (subject.adapter.folder / MODULES).exists()

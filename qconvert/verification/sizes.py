@@ -9,7 +9,7 @@ from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.tensor import Tensor
 from qconvert.models import registry
 from qconvert.outputs.gguf import mapping, mix
-from qconvert.outputs.gguf.loader import Layout
+from qconvert.outputs.gguf.loader import Dimensions
 from qconvert.outputs.hf.guard import tied_pair
 from qconvert.verification.reports import Serving
 
@@ -59,8 +59,8 @@ def plain_metadata(model: Checkpoint) -> dict[str, Any]:
 
 def serving(metadata: Mapping[str, Any], tokens: int, stored_as: str, weights: int, context: int) -> Serving | None:
     """Weights, a 16-bit cache for one sequence, and the logits of one batch. None without attention layers."""
-    layout = Layout(metadata, {})
-    layers = [layout.attention(block) for block in range(min(layout.blocks, 1 << 12))]
+    dimensions = Dimensions(metadata, {})
+    layers = [dimensions.attention(block) for block in range(min(dimensions.blocks, 1 << 12))]
     cache = 0
     for layer in (layer for layer in layers if layer.has_cache):
         cells = min(context, layer.window + _BATCH) if layer.window else context
@@ -68,5 +68,5 @@ def serving(metadata: Mapping[str, Any], tokens: int, stored_as: str, weights: i
     if not cache:
         return None
     return Serving(
-        stored_as, context, weights, cache, weights + cache + 4 * min(_BATCH, context) * (tokens + layout.width)
+        stored_as, context, weights, cache, weights + cache + 4 * min(_BATCH, context) * (tokens + dimensions.width)
     )

@@ -111,6 +111,3 @@ class Dimensions:
             if architecture.has_gate:
                 shapes["ffn_gate"] = (hidden, self.width)
         return shapes
-
-
-Layout = Dimensions
