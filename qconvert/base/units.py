@@ -1,4 +1,20 @@
-"""Large numbers as people read them."""
+"""Large numbers as people read and write them."""
+
+import re
+from decimal import Decimal
+
+from qconvert.base.errors import refusal
+
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([KMGT])(I?))?B?")
+
+
+def parse_size(size: str | int, flag: str) -> int:
+    """Bytes, from `5GB` or `40G` (powers of 1000), `512MiB` (of 1024), or a plain number."""
+    if match := _SIZE.fullmatch(str(size).strip().upper()):
+        number, prefix, binary = match.groups()
+        if count := int(Decimal(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " ")):
+            return count
+    raise refusal("bad-option", f"`{flag} {size}` is not a size", "write it like `5GB` or `500MB`")
 
 
 def show_bytes(size: float) -> str:

@@ -13,6 +13,7 @@ from qconvert.adapters import record
 from qconvert.adapters.update_file import recall_update
 from qconvert.base.errors import Problem, fold_names, refusal
 from qconvert.base.reports import Conversion, Progress
+from qconvert.base.units import parse_size
 from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.deliver import RunOptions, deliver
@@ -30,7 +31,6 @@ from qconvert.outputs.gguf.file_names import name_outputs
 from qconvert.outputs.gguf.pooled_serving import for_serving, refuse_own_pooling
 from qconvert.outputs.gguf.repairs import repaired
 from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata, gguf_name, gguf_notes
-from qconvert.outputs.hf.weights import parse_size
 from qconvert.outputs.naming import default_output
 
 PROJECTOR = "mmproj"  # its file's variant

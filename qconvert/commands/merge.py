@@ -9,6 +9,7 @@ from qconvert.adapters.update_file import plan_update_file, recall_update
 from qconvert.base.dtypes import float_type
 from qconvert.base.errors import Problem, refusal
 from qconvert.base.reports import Conversion, Progress
+from qconvert.base.units import parse_size
 from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather
 from qconvert.commands.deliver import RunOptions, deliver
@@ -18,7 +19,7 @@ from qconvert.inputs.tokenizer import load_tokenizer, tokenizer_sources
 from qconvert.models import text_only as text
 from qconvert.models.task import with_task_recorded
 from qconvert.outputs.hf.side_files import side_files
-from qconvert.outputs.hf.weights import default_dtype, overflows_float16, parse_size, plan_weights
+from qconvert.outputs.hf.weights import default_dtype, overflows_float16, plan_weights
 from qconvert.outputs.naming import default_output
 from qconvert.verification.examine import refuse_faulty_tensors
 

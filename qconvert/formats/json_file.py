@@ -49,3 +49,7 @@ def open_input(path: Path) -> InputFile:
         message = f"`{path}` is a Git LFS pointer, not the file itself"
         raise refusal("lfs-pointer", message, "run `git lfs pull` in that folder, or give the model's hub id instead")
     return file
+
+
+def json_bytes(content: object) -> bytes:
+    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")

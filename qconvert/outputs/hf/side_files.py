@@ -1,13 +1,12 @@
 """The files beside a merged folder's weights. Only files of known kinds are taken, so no stray file is published."""
 
-import json
 import re
 from collections.abc import Mapping
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeAlias
 
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.formats.json_file import open_input, read_json
+from qconvert.formats.json_file import json_bytes, open_input, read_json
 from qconvert.inputs.sentence_modules import module_files
 from qconvert.inputs.tokenizer import Tokenizer, files
 from qconvert.inputs.tokenizer.amend import added_tokens_decoder, amended_files
@@ -66,10 +65,6 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     changed = {name: content for name, content in edited.items() if str(content) != str(settings.get(name))}
     output |= {name: json_bytes(content) for name, content in (changed | amended).items()}
     return dict(sorted((output | _custom_code(folders, list(edited.values()))).items()))
-
-
-def json_bytes(content: object) -> bytes:
-    return (json.dumps(content, indent=2, ensure_ascii=False) + "\n").encode(errors="backslashreplace")
 
 
 def without_private_values(value: Any) -> Any:

@@ -3,21 +3,20 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from decimal import Decimal
 
 from qconvert.base import limits
 from qconvert.base.dtypes import TORCH_NAMES, float_type
-from qconvert.base.errors import refusal
 from qconvert.base.version import VERSION
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.packing import FP4, NF4
 from qconvert.core.plan import Entry, Plan
 from qconvert.core.tensor import Tensor
+from qconvert.formats.json_file import json_bytes
 from qconvert.formats.safetensors import weight_file
 from qconvert.inputs.tokenizer import files as tokenizer_files
 from qconvert.models import registry
 from qconvert.models.family import Trait
-from qconvert.outputs.hf.side_files import json_bytes, without_private_values
+from qconvert.outputs.hf.side_files import without_private_values
 
 # What loaders take for part of the model in a folder. vLLM and llama.cpp's converter find safetensors by a pattern,
 # and transformers applies an adapter that lies beside the weights.
@@ -30,18 +29,8 @@ READ_BY_LOADERS = (
     *tokenizer_files.VOCABULARY_FILES, *tokenizer_files.CONFIG_FILES, *tokenizer_files.TEMPLATE_FILES,
 )  # fmt: skip
 
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]{1,9})?) ?(?:([KMGT])(I?))?B?")
 # Too sensitive for 16 bits, by transformers' `_keep_in_fp32_modules`: routing biases, decay rates, frequencies.
 _SENSITIVE = re.compile(r"(?:^|\.)(e_score_correction_bias|expert_bias|A_log|dt_bias|inv_freq|time_decay|time_first)$")
-
-
-def parse_size(size: str | int, flag: str) -> int:
-    """Bytes, from `5GB` or `40G` (powers of 1000), `512MiB` (of 1024), or a plain number."""
-    if match := _SIZE.fullmatch(str(size).strip().upper()):
-        number, prefix, binary = match.groups()
-        if count := int(Decimal(number) * (1024 if binary else 1000) ** " KMGT".index(prefix or " ")):
-            return count
-    raise refusal("bad-option", f"`{flag} {size}` is not a size", "write it like `5GB` or `500MB`")
 
 
 def default_dtype(checkpoint: Checkpoint) -> str:

@@ -7,8 +7,8 @@ from safetensors import safe_open
 from safetensors.numpy import load_file
 
 import qconvert
+from qconvert.base.units import parse_size
 from qconvert.formats.safetensors import read_header
-from qconvert.outputs.hf.weights import parse_size
 from tests.support import folders
 from tests.support.references import GOLDEN
 from tests.support.vocabularies import edit_json
