@@ -15,6 +15,7 @@ from qconvert.core.plan import Entry, Outcome, Plan, WeightFile
 from qconvert.core.tally import Tally
 from qconvert.engine.publish import Contents, Destination
 from qconvert.engine.publish.record import side_digests, with_record
+from qconvert.outputs.hf.side_files import TERMS
 from qconvert.outputs.hf.weights import READ_BY_LOADERS
 
 
@@ -49,7 +50,7 @@ def deliver(
     digests = side_digests(plan)
     plan = replace(plan, files=[with_record(file, digests) for file in plan.files])
     read_with = READ_BY_LOADERS if "config.json" in digests else ()
-    contents = Contents([file.name for file in plan.files], digests, read_with)
+    contents = Contents([file.name for file in plan.files], digests, read_with, optional=TERMS)
     destination = Destination(output, contents, is_folder, inputs, force=options.force)
     outcomes: dict[Entry, Outcome] = {}
     size = plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)

@@ -1,9 +1,12 @@
-"""What is asked of the drive that an output goes to, and the words for its failures."""
+"""What is asked of the drive that an output goes to: space, syncing and permissions. And words for its failures."""
 
 import errno
 import os
 import shutil
+import stat
 import sys
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from qconvert.base.errors import Refusal, refusal
@@ -12,6 +15,7 @@ from qconvert.base.units import show_bytes
 # How network and FUSE drives say that they lack a feature.
 UNSUPPORTED = {errno.EINVAL, errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP}
 
+_ACL = "system.posix_acl_access"
 _MORE_SPACE = "free some space, or choose another drive"
 
 
@@ -31,9 +35,17 @@ def require_space(folder: Path, size: int, purpose: str) -> None:
     usage = shutil.disk_usage(nearest_folder(folder))
     if usage.total and usage.free < size:  # mounted buckets report no size at all
         message = f"not enough space in `{folder}` for {purpose}"
-        raise refusal(
-            "disk-full", message, _MORE_SPACE, expected=f"{show_bytes(size)} free", found=show_bytes(usage.free)
-        )
+        expected = f"{show_bytes(size)} free"
+        raise refusal("disk-full", message, _MORE_SPACE, expected=expected, found=show_bytes(usage.free))
+
+
+def require_writable(folder: Path) -> None:
+    """Raise what writing into `folder`, which need not exist yet, would."""
+    existing = nearest_folder(folder)
+    if not existing.is_dir():
+        raise OSError(errno.ENOTDIR, f"`{existing}` is not a folder")
+    if not os.access(existing, os.W_OK):
+        raise OSError(errno.EACCES, "its folder cannot be written to")
 
 
 def write_failure(output: Path, error: OSError) -> Refusal:
@@ -60,3 +72,29 @@ def sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def keep_permissions(staging: Path, names: Sequence[str], folder: Path, replaced: Sequence[str]) -> None:
+    """Open each file to the same people as the one that it replaces, or else as one with its suffix."""
+    by_suffix = {Path(name).suffix: name for name in replaced}
+    for name in names:
+        old = name if name in replaced else by_suffix.get(Path(name).suffix)
+        if old and not (folder / old).is_symlink():  # a link's target, as in git-annex, is often read-only
+            _copy_permissions(folder / old, staging / name)
+
+
+def _copy_permissions(source: Path, target: Path) -> None:
+    """Each step is skipped where the drive or the user's rights do not allow it."""
+    status = source.stat()
+    mode = stat.S_IMODE(status.st_mode)
+    if sys.platform != "win32":
+        for owner in (-1, status.st_uid):  # only root may give a file away
+            with suppress(OSError):
+                os.chown(target, owner, status.st_gid)
+        if target.stat().st_gid != status.st_gid:
+            mode &= ~stat.S_IRWXG | (mode & stat.S_IRWXO) << 3  # another group gets no more than everyone had
+    if sys.platform == "linux":
+        with suppress(OSError):
+            os.setxattr(target, _ACL, os.getxattr(source, _ACL))
+    with suppress(OSError):
+        os.chmod(target, mode)

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.base.errors import Problem, Refusal, fold_names, refusal, refuse_errors
+from qconvert.base.errors import Problem, fold_names, refuse_errors
 from qconvert.engine.publish import unrecorded
 from qconvert.engine.publish.record import ANY_CONTENT, digest, read_record
 
@@ -21,52 +21,56 @@ class Contents:
     weights: Collection[str]
     side_files: Mapping[str, str]  # with their digests
     read_with: Collection[str] = ()  # patterns of the files that loaders would take for part of it
+    optional: Collection[str] = ()  # side files that are left out where the user has one of that name
 
     @property
     def names(self) -> list[str]:
         return [*self.weights, *self.side_files]
 
 
+def unsplit_name(name: str) -> str:
+    """`model.gguf`, for itself or any of its parts."""
+    return _PART.sub("", name)
+
+
 def earlier_output(folder: Path, new: Contents) -> list[str]:
     """The names in `folder` that an earlier run of this output wrote, and that nobody has changed since."""
     candidates = _weight_candidates(folder, new)
-    records = {name: record for name in candidates if (record := read_record(folder / name)) is not None}
-    # A GGUF that stands alone is no earlier bundle, and the reverse.
-    records = {name: record for name, record in records.items() if bool(record) == bool(new.side_files)}
+    records = {}
+    for name in candidates:
+        record = read_record(folder / name)
+        # A GGUF that stands alone is no earlier bundle, and the reverse.
+        if record is not None and bool(record) == bool(new.side_files):
+            records[name] = record
+    # `mktemp` leaves an empty file, and nothing is lost with it.
+    names = [name for name in new.weights if (folder / name).is_file() and not (folder / name).stat().st_size]
     if records:
         # The largest file speaks for the folder: a projector may have been copied in from another bundle.
         side_files = records[max(records, key=lambda name: (folder / name).stat().st_size)]
-        names = [name for name, record in records.items() if record == side_files]
+        names += [name for name, record in records.items() if record == side_files]
         names += [name for name, written in side_files.items() if _holds(folder, name, written)]
-    else:
-        names = []
     if not (records and new.side_files):
         names += unrecorded.earlier_output(folder, [name for name in candidates if name not in records], new.side_files)
-    # `mktemp` leaves an empty file, and nothing is lost with it.
-    names += [name for name in new.weights if (folder / name).is_file() and not (folder / name).stat().st_size]
     return sorted(set(names))
 
 
-def refuse_strangers(folder: Path, shown: Path, new: Contents, earlier: Collection[str]) -> None:
-    """Refuse if any other file is in the way of `new`, or would be loaded with it. `shown` is the user's `folder`."""
-    # A side file that already holds what is to be written loses nothing.
-    same = [name for name, wanted in new.side_files.items() if wanted != ANY_CONTENT and _holds(folder, name, wanted)]
-    harmless = {*earlier, *same}
+def foreign_files(folder: Path, new: Contents, earlier: Collection[str]) -> set[str]:
+    """The files that have a name which `new` needs, and whose content would be lost."""
     taken = {name for name in new.names if os.path.lexists(folder / name)}
+    same = [name for name, wanted in new.side_files.items() if wanted != ANY_CONTENT and _holds(folder, name, wanted)]
+    return taken.difference(earlier, same)
+
+
+def refuse_strangers(folder: Path, shown: Path, new: Contents, earlier: Collection[str], foreign: set[str]) -> None:
+    """Refuse if any other file is in the way of `new`, or would be loaded with it. `shown` is the user's `folder`."""
     blocking = {parent for name in new.names for parent in _false_folders(folder, name)}
     found = (path for pattern in new.read_with for path in folder.glob(pattern) if not path.name.startswith("."))
     loaded = {path.relative_to(folder).as_posix() for path in found}
     dangers = {
-        "would be overwritten": (taken - harmless) | blocking,
-        "would be loaded with the new model": loaded - harmless - taken,
+        "would be overwritten": foreign | blocking,
+        "would be loaded with the new model": loaded.difference(earlier, new.names),
     }
     refuse_errors(_not_replaceable(shown, names, danger) for danger, names in dangers.items() if names)
-
-
-def needs_force(shown: Path, earlier: Iterable[str]) -> Refusal:
-    paths = [str(shown / name) for name in earlier]
-    message = f"`{paths[0]}` exists" if len(paths) == 1 else f"an earlier output exists: {fold_names(paths)}"
-    return refusal("output-exists", message, "add `--force` to replace it, or choose another with `-o`")
 
 
 def _not_replaceable(shown: Path, names: Collection[str], danger: str) -> Problem:
@@ -82,8 +86,8 @@ def _weight_candidates(folder: Path, new: Contents) -> list[str]:
     if new.side_files:
         suffixes = tuple({Path(name).suffix for name in new.weights})
         return [name for name in present if name.endswith(suffixes)]
-    models = {_PART.sub("", name) for name in new.weights}
-    return sorted({*new.weights, *(name for name in present if _PART.sub("", name) in models)})
+    models = set(map(unsplit_name, new.weights))
+    return sorted({*new.weights, *(name for name in present if unsplit_name(name) in models)})
 
 
 def _holds(folder: Path, name: str, wanted: str) -> bool:

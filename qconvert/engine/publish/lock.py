@@ -17,7 +17,8 @@ class Lock:
     """The file `lock` in a folder that exists only while the lock is held, or after its holder was killed."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._path = folder, folder / "lock"
+        self._folder = folder
+        self._path = folder / "lock"
         self._descriptor: int | None = None
 
     def acquire(self) -> bool:
@@ -46,9 +47,11 @@ class Lock:
 
     def _take(self) -> bool:
         try:
-            descriptor, is_new = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666), True
+            descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o666)
+            is_new = True
         except FileExistsError:
-            descriptor, is_new = os.open(self._path, os.O_RDWR), False
+            descriptor = os.open(self._path, os.O_RDWR)
+            is_new = False
         try:
             if self._is_free(descriptor, is_new):
                 self._descriptor = descriptor

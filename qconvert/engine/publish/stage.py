@@ -14,7 +14,7 @@ Weights leave first and arrive last, so that nothing loads in between.
 import os
 import shutil
 import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,12 +34,11 @@ class Stage:
     """One run's files. They go into the folder that holds the work folder."""
 
     def __init__(self, run: Path) -> None:
-        self._run, self._home = run, run.parents[1]
-        self.new, self._old, self._replaced = run / "new", run / "old", run / "replaced"
-
-    @classmethod
-    def fresh(cls, work: Path) -> "Stage":
-        return cls(work / f"run-{os.urandom(6).hex()}")
+        self._run = run
+        self._home = run.parents[1]
+        self.new = run / "new"
+        self._old = run / "old"
+        self._replaced = run / "replaced"
 
     def create(self) -> None:
         # Publishing needs `old`, so it fails if another run has taken this one for dead and cleared its files.
@@ -87,18 +86,16 @@ class Stage:
             self._run.rename(dropped)
         shutil.rmtree(dropped, ignore_errors=True)
 
-    def _absent(self, source: Path) -> list[Path]:
+    def _absent(self, source: Path, folder: Path = Path()) -> list[Path]:
         """What `source` has and the home folder lacks. A folder that both have is looked into."""
-
-        def within(folder: Path) -> Iterator[Path]:
-            for child in os.listdir(source / folder):
-                name = folder / child
-                if not os.path.lexists(self._home / name):
-                    yield name
-                elif _is_plain_folder(source / name) and _is_plain_folder(self._home / name):
-                    yield from within(name)
-
-        return _weights_last(within(Path()))
+        names = []
+        for child in os.listdir(source / folder):
+            name = folder / child
+            if not os.path.lexists(self._home / name):
+                names.append(name)
+            elif _is_plain_folder(source / name) and _is_plain_folder(self._home / name):
+                names += self._absent(source, name)
+        return _weights_last(names)
 
     def _bring_out(self, source: Path, names: Iterable[Path]) -> None:
         for name in names:

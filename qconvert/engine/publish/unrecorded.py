@@ -16,7 +16,9 @@ from qconvert.formats.json_file import read_json
 from qconvert.formats.safetensors import read_header
 
 _SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
-_INDEX, _UPDATE, _CONFIG = "model.safetensors.index.json", "qconvert.update", "config.json"
+_INDEX = "model.safetensors.index.json"
+_UPDATE = "qconvert.update"
+_CONFIG = "config.json"
 _BUNDLED = ("model.gguf", "mmproj.gguf")
 _DTYPE = re.compile(rb'(?<=dtype": ")(%b)(?=")' % "|".join(TORCH_NAMES.values()).encode())
 
@@ -37,27 +39,30 @@ def earlier_output(folder: Path, candidates: Sequence[str], side_files: Mapping[
 
 
 def _merged_folder(folder: Path, candidates: Sequence[str], new_config: str) -> list[str]:
-    shards = [name for name in candidates if _SHARD.fullmatch(name) and _has_key(folder / name, "qconvert")]
+    # The update file of any release says whose it is, even once the weights that listed it have been deleted.
+    names = [_UPDATE] if _UPDATE in _metadata_keys(folder / _UPDATE) else []
+    # 0.1.0 put its mark last. The safetensors library saves the keys that it is given in an order of its own.
+    shards = [
+        name for name in filter(_SHARD.fullmatch, candidates) if _metadata_keys(folder / name)[-1:] == ["qconvert"]
+    ]
     if not shards:
-        return []
-    names = list(shards)
-    if _has_key(folder / _UPDATE, _UPDATE):
-        names.append(_UPDATE)
+        return names
     with suppress(Refusal):
         files = read_json(folder / _INDEX).get("weight_map")
         if isinstance(files, dict) and set(map(str, files.values())) == set(shards):
             names.append(_INDEX)
     if _differs_only_in_dtype(folder / _CONFIG, new_config):
         names.append(_CONFIG)
-    return names
+    return names + shards
 
 
-def _has_key(path: Path, key: str) -> bool:
+def _metadata_keys(path: Path) -> list[str]:
+    """No keys for a file that has a record: only that can speak for it."""
     try:
         metadata = read_header(path)[1]
     except Refusal:
-        return False
-    return key in metadata and RECORD_KEY not in metadata
+        return []
+    return [] if RECORD_KEY in metadata else list(metadata)
 
 
 def _differs_only_in_dtype(config: Path, wanted: str) -> bool:
@@ -74,11 +79,14 @@ def _gguf_parts(path: Path) -> list[str]:
     except Refusal:
         return []
     keys = list(model.metadata)
-    # `llama-quantize` copies the mark, but moves these two keys to the end, in the other order (llama-quant.cpp).
-    is_in_order = ("general.file_type", "general.quantization_version") in itertools.pairwise(keys)
-    # gguf_new_metadata.py also copies it, and puts the keys that it changes last.
-    is_edited = is_in_order and any(
-        key.startswith(("tokenizer.", "general.")) for key in keys[keys.index("general.quantization_version") + 1 :]
-    )
-    is_ours = "qconvert.merged" in keys and RECORD_KEY not in keys and is_in_order and not is_edited
-    return [file.path.name for file in model.files] if is_ours else []
+    if "qconvert.merged" not in keys or RECORD_KEY in keys:
+        return []
+    # Other tools copy the mark. `llama-quantize` moves these two keys to the end, in the other order (llama-quant.cpp).
+    if ("general.file_type", "general.quantization_version") not in itertools.pairwise(keys):
+        return []
+    # gguf_new_metadata.py puts the keys that it changes last.
+    later = keys[keys.index("general.quantization_version") + 1 :]
+    is_edited = any(key.startswith(("tokenizer.", "general.")) for key in later)
+    # `llama-gguf-split` sets the count of parts last, whether it splits or joins (gguf-split.cpp).
+    is_split_again = keys[-1] == "split.count"
+    return [] if is_edited or is_split_again else [file.path.name for file in model.files]

@@ -22,7 +22,7 @@ SideFiles: TypeAlias = dict[str, bytes | Path]
 _PROCESSOR = "processor_config.json"
 _PROCESSOR_FILES = (_PROCESSOR, "preprocessor_config.json", "*_preprocessor_config.json")
 _PROCESSOR_PARTS = {"image_processor": "preprocessor_config.json", "video_processor": "video_preprocessor_config.json"}
-_TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md")
+TERMS = ("LICENSE", "LICENSE.txt", "LICENSE.md", "LICENCE", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md")
 
 _PRIVATE_KEYS = {"_name_or_path", "name_or_path", "cache_dir", "token", "hf_token", "use_auth_token", "auth_token"}
 # The model's own words may look like paths: a label such as `/people/person/place_of_birth`.
@@ -34,7 +34,7 @@ _SIBLING_IMPORT = re.compile(r"^[ \t]*from[ \t]+\.(\w+)[ \t]+import\b", re.MULTI
 
 def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with_processor: bool = True) -> SideFiles:
     folders = checkpoint.side_folders
-    paths = files.find(checkpoint.folder, _TERMS) | module_files(folders) | tokenizer.files
+    paths = files.find(checkpoint.folder, TERMS) | module_files(folders) | tokenizer.files
     if head := find_value_head(checkpoint):
         paths[head.name] = head
     paths |= _base_sentencepiece(checkpoint, tokenizer)

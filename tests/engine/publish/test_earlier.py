@@ -14,6 +14,7 @@ import qconvert
 from qconvert.base.errors import Refusal
 from qconvert.base.warning import ConversionWarning
 from qconvert.engine.publish.record import read_record
+from tests.support import tiny
 from tests.support.ggufs import write_with_package
 from tests.support.references import GOLDEN, run_llama
 from tests.support.trees import snapshot
@@ -156,3 +157,58 @@ def test_other_outputs_without_a_record_are_replaced(unrecorded, command, output
     command(**TINY, output=output, force=True)
     command(**TINY, output=output.replace("out", "fresh"))
     assert snapshot(Path("out")) == snapshot(Path("fresh"))
+
+
+def test_the_parts_that_llama_gguf_split_made_of_an_unrecorded_gguf_stay(unrecorded):
+    unrecorded(qconvert.gguf, output="m.gguf")
+    run_llama("llama-gguf-split", "--split-max-tensors", "12", "m.gguf", "m")
+    parts = {path: path.read_bytes() for path in Path().glob("m-0*")}
+    assert qconvert.gguf(**TINY, output="m.gguf", force=True).replaces == ["m.gguf"]
+    assert len(parts) == 2 and {path: path.read_bytes() for path in Path().glob("m-0*")} == parts
+
+
+def test_unrecorded_weights_with_their_metadata_in_another_order_stay():
+    """The safetensors library writes it in a random one."""
+    path = Path(shutil.copytree(GOLDEN / "released-4384088", "out"), "model.safetensors")
+    content = path.read_bytes().replace(b',"qconvert":"0.1.0"', b"", 1)
+    path.write_bytes(content.replace(b'"format"', b'"qconvert":"0.1.0","format"', 1))
+    refused(qconvert.merge, "out", "model.safetensors")
+
+
+def test_a_folder_whose_weights_were_deleted_is_exported_into_again():
+    qconvert.merge(**TINY, output="out")
+    whole = snapshot(Path("out"))
+    os.remove("out/model.safetensors")
+    assert qconvert.merge(**TINY, output="out", force=True).replaces == [str(Path("out/qconvert.update"))]
+    assert snapshot(Path("out")) == whole
+
+    os.remove("out/model.safetensors")
+    Path("out/qconvert.update").write_text("somebody's notes")
+    refused(qconvert.merge, "out", "qconvert.update")
+
+
+def test_the_users_own_licence_stays_and_the_bases_earlier_one_is_replaced():
+    base = Path(shutil.copytree(TINY["base"], "base"))
+    Path("out").mkdir()
+    Path("out/LICENSE").write_text("mine")
+    for terms in ("first terms", "second terms"):
+        (base / "LICENSE").write_text(terms)
+        (base / "NOTICE").write_text(terms)
+        with pytest.warns(ConversionWarning, match="LICENSE` is kept"):
+            qconvert.merge(**TINY | {"base": base}, output="out", force=True)
+        assert (Path("out/LICENSE").read_text(), Path("out/NOTICE").read_text()) == ("mine", terms)
+
+
+def test_a_projector_that_outlives_its_model_is_a_warning():
+    model = tiny.model("gemma3")
+    for _ in range(2):
+        report = qconvert.gguf(base=model.float, adapters=model.tower_adapter, output="m.gguf", force=True)
+        assert not [warning for warning in report.warnings if "mmproj" in warning]
+    with pytest.warns(ConversionWarning, match="`mmproj-m.gguf` is left from an earlier run"):
+        qconvert.gguf(base=model.float, adapters=model.adapter, output="m.gguf", force=True)
+
+
+def test_a_dry_run_refuses_a_path_through_a_file():
+    Path("file").touch()
+    with pytest.raises(Refusal, match=r"write-failed.*`[^`]*file` is not a folder"):
+        qconvert.merge(**TINY, output="file/deeper/out", dry_run=True)
