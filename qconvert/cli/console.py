@@ -13,11 +13,13 @@ import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import fields, is_dataclass, replace
-from typing import Any, TextIO, TypeAlias
+from typing import TYPE_CHECKING, Any, TextIO, TypeAlias, cast
 
 from qconvert.base.errors import Problem
-from qconvert.base.units import show_bytes, show_seconds
 from qconvert.base.warning import ConversionWarning
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 Line: TypeAlias = str | Problem
 
@@ -58,26 +60,26 @@ class ProgressBar:
     def __init__(self, label: str = "writing") -> None:
         self._label = label
         self._redraws = (sys.stderr.isatty() and os.environ.get("TERM") != "dumb") or "ipykernel" in sys.modules
-        self._started = self._due = 0.0
-        self._first, self._last = 0, math.inf
-        self._width = 0  # of the line on show
+        self._due = math.inf
+        self._done = math.inf
+        self._bar: tqdm[Any] | None = None
 
     def __call__(self, done: int, total: int) -> None:
-        now = time.monotonic()
-        if done < self._last:  # a new pass
-            self._started, self._first, self._due = now, done, now + (0.3 if self._redraws else 5)
-        self._last = done
+        if done < self._done:  # a new pass
+            self.clear()
+            self._due = time.monotonic() + (0.3 if self._redraws else 5)
+        self._done = done
         if done >= total:
             self.clear()
-        elif now >= self._due:
-            elapsed = now - self._started
-            self._due = now + (0.2 if self._redraws else min(60, max(5, elapsed / 4)))
-            self._draw(done, total, (done - self._first) / elapsed)
+        elif self._bar is not None:
+            self._bar.update(done - self._bar.n)
+        elif time.monotonic() >= self._due:
+            self._bar = self._new_bar(done, total)
 
     def clear(self) -> None:
-        if self._width:
-            _diagnose(f"\r{' ' * self._width}\r")  # no escape codes, which notebooks show as text
-            self._width = 0
+        if self._bar is not None:
+            self._bar.close()
+        self._bar = None
 
     def __enter__(self) -> "ProgressBar":
         return self
@@ -85,19 +87,35 @@ class ProgressBar:
     def __exit__(self, *exception: object) -> None:
         self.clear()
 
-    def _draw(self, done: int, total: int, rate: float) -> None:
-        left = show_seconds((total - done) / rate) if rate else "?"
-        start = f"{self._label} {100 * done // total:3}%"
-        figures = f"{show_bytes(done):>7} of {show_bytes(total)}, {show_bytes(rate):>7}/s, {left} left"
-        if not self._redraws:
-            _diagnose(f"{start} {figures}\n")
-            return
-        columns = shutil.get_terminal_size().columns - 1
-        room = min(30, columns - 66)
-        bar = f" [{'#' * (room * done // total):-<{room}}]" if room > 4 else ""
-        line = f"{start}{bar} {figures}"[:columns].ljust(self._width)
-        _diagnose("\r" + line)
-        self._width = len(line)
+    def _new_bar(self, done: int, total: int) -> "tqdm[Any]":
+        from tqdm import tqdm
+
+        return tqdm(
+            desc=self._label,
+            initial=done,
+            total=total,
+            unit="B",
+            unit_scale=True,
+            leave=False,
+            file=cast(TextIO, _BarStream(self._redraws)),
+            ncols=shutil.get_terminal_size().columns - 1 if self._redraws else 0,
+            mininterval=0.2 if self._redraws else 30,
+            miniters=1,
+            position=0,  # another would move the cursor with escape codes, which notebooks show as text
+        )
+
+
+class _BarStream:
+    """stderr, where a log gets each state of the bar as a line of its own."""
+
+    def __init__(self, redraws: bool) -> None:
+        self._redraws = redraws
+
+    def write(self, text: str) -> None:
+        if self._redraws:
+            _diagnose(text)
+        elif text.strip():
+            _diagnose(text.strip() + "\n")
 
 
 class _LogLines(logging.Handler):

@@ -99,10 +99,16 @@ def _checked(parameter: inspect.Parameter, value: Any) -> Any:
     if name == "threads" and not (isinstance(value, Integral) and 1 <= int(value) <= limits.THREADS):
         hint = f"give 1 to {limits.THREADS}, or leave it out to use every core"
         raise refusal("bad-option", f"`threads={value!r}` is not a number of threads", hint)
+    if name == "progress" and not callable(value):
+        raise TypeError("`progress` takes a function of the bytes done and the total, such as `qconvert.ProgressBar()`")
+    if parameter.annotation == str | None and name != "dtype":  # which may be one of torch's
+        return _of_type(name, value, (str,))
+    if name == "parameters" and not isinstance(value, Mapping):
+        return [_of_type(name, item, (str,)) for item in ([value] if isinstance(value, str) else value)]
     if name in _PATHS:
         return _with_home(_of_type(name, value, _PATH_TYPES))
     if name in _LISTS:
-        is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes)
+        is_several = isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping)
         items = [_of_type(name, item, _LISTS[name]) for item in (value if is_several else [value])]
         return [_with_home(item) for item in items] if name == "adapters" else items
     return value

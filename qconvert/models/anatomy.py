@@ -94,8 +94,8 @@ def is_never_used(name: str) -> bool:
 def draft_layer_names(config: Mapping[str, Any], names: Iterable[str]) -> list[str]:
     """The weights of multi-token prediction. They have a module of their own, or follow the last layer."""
     is_counted = any(level.get(key) for level in (config, text_config(config)) for key in DRAFT_LAYER_COUNTS)
-    next_layer = f".layers.{stated_count(config, 'num_hidden_layers')}."
-    return [name for name in names if _DRAFT_MODULE.search(name) or (is_counted and next_layer in name)]
+    layers = stated_count(config, "num_hidden_layers") if is_counted else 0
+    return [name for name in names if _DRAFT_MODULE.search(name) or (layers and f".layers.{layers}." in name)]
 
 
 def _first_matrix(config: Mapping[str, Any], tensors: Mapping[str, Tensor], wanted: tuple[str, ...]) -> str | None:

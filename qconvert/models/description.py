@@ -77,14 +77,15 @@ def tensor_problems(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
         [name for name in may_be_extra if knows_towers or not anatomy.is_in_tower(name)]
     )
     unknown_towers = {name: tensors[name] for name in rest if not knows_towers and anatomy.is_in_tower(name)}
-    if missing := generic.missing_matrices(config, unknown_towers):
+    if missing := generic.missing_matrices(config, unknown_towers) + generic.missing_classifier(config, tensors):
         problems.append(lacking(missing))
     return problems, True
 
 
 def _generic_problems(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[Problem]:
     problems = []
-    if missing := [*generic.missing_ends(config, tensors), *generic.missing_matrices(config, tensors)]:
+    rules = (generic.missing_ends, generic.missing_classifier, generic.missing_matrices)
+    if missing := [name for rule in rules for name in rule(config, tensors)]:
         problems.append(lacking(missing))
     embedding = tensors.get("model.embed_tokens.weight")
     rows = anatomy.stated_count(config, "vocab_size")

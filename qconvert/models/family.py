@@ -19,6 +19,8 @@ class Trait(Enum):
     TIES_HEAD = auto()  # where the config does not say
     SCALES_TIED_HEAD = auto()  # it divides a tied head's input by the root of its width
     SCALES_EMBEDDING = auto()  # inside the embedding's module, where PEFT's LoRA sits
+    WRAPPER_SCALES_LOGITS = auto()  # as its language model's own class would; most wrappers have a plain head
+    WRAPPER_CAPS_LOGITS = auto()  # likewise
     NEEDS_BOS = auto()  # it writes nonsense without one
     OVERFLOWS_FLOAT16 = auto()
     HAS_CONV1D = auto()  # it stores matrices as [in, out]

@@ -6,18 +6,21 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from qconvert.core.tensor import Tensor
-from qconvert.models import anatomy
+from qconvert.models import anatomy, registry
+from qconvert.models.family import Trait
 from qconvert.models.settings import MAX_COUNT
 
-_NUMBER = re.compile(r"\.(\d{1,6})(?=\.)")
+Children: TypeAlias = Mapping[str, set[str]]  # of each module, by its name
+
+_NUMBER = re.compile(r"(?<=\.)\d{1,6}(?=\.|$)")
 _LAYER_COUNT = re.compile(r"(num|n)_(hidden_|decoder_)?layers?|(en|de)coder_layers|depth")
-# Only a stack's first layer has a table of relative positions.
-_ONLY_IN_SOME_LAYERS = re.compile(r"relative_attention_bias|rel_attn_embed")
-_USUAL_BLOCKS = (".mlp", ".self_attn")
-# The modules of a block, norms aside, and what such a block lacks.
+_POSITION_TABLES = {"relative_attention_bias", "rel_attn_embed"}  # only a stack's first layer has one
+_NORMS = {"q_norm", "k_norm", "v_norm"}
+_USUAL_BLOCKS = ("mlp", "self_attn")
+# The modules of such a block, and what it then lacks.
 _INCOMPLETE_BLOCKS = {
     "gate_proj up_proj": "down_proj",
     "down_proj gate_proj": "up_proj",
@@ -26,6 +29,8 @@ _INCOMPLETE_BLOCKS = {
     "k_proj o_proj v_proj": "q_proj",
     "o_proj q_proj v_proj": "k_proj",
 }
+_CLASSIFIER = re.compile("score|classif|head")
+_LINEAR = re.compile(r".*(_proj|dense\w*|\.fc\d|\.conv\d|query|key|value|classifier)")
 
 
 def missing_matrices(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
@@ -36,81 +41,50 @@ def missing_matrices(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
         while parent and child not in children[parent]:
             children[parent].add(child)
             parent, _, child = parent.rpartition(".")
-    missing = [*_missing_from_stacks(config, tensors, children), *_missing_from_blocks(children)]
+    stacks = _stack_lengths(config, children)
+    layers = [f"{stack}.{index}" for stack, length in stacks.items() for index in range(length)]
+    missing = [layer for layer in layers if layer not in children]
+    missing += _missing_from_blocks(children)
+    missing += _missing_beside_other_layers(config, tensors, children, tuple(f"{stack}." for stack in stacks))
     return list(dict.fromkeys(missing))
 
 
 def missing_ends(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
-    """The embedding and any untied head of a text generator. Whatever their names, each has a row for every token."""
+    """The embedding and any untied head. Whatever their names, each has a row for every token."""
     tokens = anatomy.stated_count(config, "vocab_size")
-    has_usual_names = any(name.startswith(("model.layers.0.", "transformer.h.0.")) for name in tensors)
-    if not (tokens and has_usual_names and anatomy.class_name(config).endswith(("CausalLM", "LMHeadModel"))):
+    if not tokens or not (anatomy.generates_text(config) or registry.has_trait(config, Trait.IS_ENCODER)):
         return []
-    needed = 1 if anatomy.ties_head(config, is_head_stored=False) else 2
-    ends = [name for name, tensor in tensors.items() if len(tensor.shape) > 1 and not _NUMBER.search(name)]
-    if sum(max(tensors[name].shape) >= tokens for name in ends) >= needed:
-        return []
-    if anatomy.embedding_name(config, tensors) is None:
+    is_untied = anatomy.class_name(config).endswith("CausalLM") and not anatomy.ties_head(config, is_head_stored=False)
+    ends = [name for name, tensor in tensors.items() if len(tensor.shape) > 1 and max(tensor.shape) >= tokens]
+    ends = [name for name in ends if "layers." not in name]
+    if anatomy.embedding_name(config, tensors) is None and len(ends) <= is_untied:
         return ["embed_tokens.weight"]
-    return [] if needed == 1 or anatomy.head_name(config, tensors) else [anatomy.usual_head_name(config)]
+    lacks_head = is_untied and len(ends) == 1 and anatomy.head_name(config, tensors) is None
+    return [anatomy.usual_head_name(config)] if lacks_head else []
 
 
-def _missing_from_blocks(children: Mapping[str, set[str]]) -> Iterator[str]:
-    for parent, modules in children.items():
-        if not _NUMBER.search(f"{parent}."):
-            continue
-        if modules == {"bias"} and parent.endswith(("_proj", "dense", "fc1", "fc2", "query", "key", "value")):
-            yield f"{parent}.weight"
-        block = " ".join(sorted(modules - {"q_norm", "k_norm"}))
-        if block in _INCOMPLETE_BLOCKS and parent.endswith(_USUAL_BLOCKS):
-            yield f"{parent}.{_INCOMPLETE_BLOCKS[block]}.weight"
+def missing_classifier(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> list[str]:
+    """Its modules go by many names, and mostly stand beside the backbone."""
+    if not anatomy.class_name(config).endswith(("SequenceClassification", "TokenClassification")):
+        return []
+    is_beside = len({name.partition(".")[0] for name in tensors}) > 1
+    return [] if is_beside or any(map(_CLASSIFIER.search, tensors)) else ["score.weight"]
 
 
-def _missing_from_stacks(
-    config: Mapping[str, Any], tensors: Mapping[str, Tensor], children: Mapping[str, set[str]]
-) -> Iterator[str]:
-    """In the layers that the config counts, and among experts. Other stacks, such as a ResNet's stages, are uneven."""
-    stacks: dict[str, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-    for name in tensors:
-        for place, number in enumerate(_NUMBER.finditer(name)):
-            if place == 0 or name.endswith("experts", 0, number.start()):
-                stacks[name[: number.start()]][int(number[1])].add(name[number.end() + 1 :])
+def _stack_lengths(config: Mapping[str, Any], children: Children) -> dict[str, int]:
+    """The layers that the config counts, and experts. Other stacks, such as a ResNet's stages, are uneven."""
     counts = set(_layer_counts(config))
-    stated = config.get("num_hidden_layers")
-    for stack, members in stacks.items():
-        length = max(members) + 1
-        if stack == "model.layers" and type(stated) is int and length < stated <= MAX_COUNT:
-            length = stated
-        if length > MAX_COUNT or not (length in counts or stack.endswith("experts") or stack == "model.layers"):
+    lengths = {}
+    for stack, members in children.items():
+        if not all(member.isdecimal() and len(member) < 7 for member in members):
             continue
-        yield from (f"{stack}.{index}" for index in range(length) if index not in members)
-        kinds = {frozenset(names): index for index, names in members.items()}
-        for index, names in members.items():
-            if fuller := min((kind for kind in kinds if kind > names), key=len, default=None):
-                example = {name: tensors[f"{stack}.{kinds[fuller]}.{name}"] for name in sorted(fuller - names)}
-                yield from _lost(config, f"{stack}.{index}", example, children)
-
-
-def _lost(
-    config: Mapping[str, Any], layer: str, absent: Mapping[str, Tensor], children: Mapping[str, set[str]]
-) -> Iterator[str]:
-    """Of what a fuller layer has, the matrices that this one should have too."""
-    matrices = [name for name, tensor in absent.items() if _is_matrix(name, tensor)]
-    modules = {name.removesuffix(".weight").rpartition(".")[2] for name in matrices}
-    if modules == {"k_proj", "v_proj"} or (modules == {"v_proj"} and "attention_k_eq_v" in str(config)):
-        return  # it reuses another layer's keys and values, or its keys as values
-    for name in matrices:
-        block = f"{layer}.{name}".rsplit(".", 2)[0]
-        # Only some layers have such blocks as cross-attention. A skipped layer has no norms either.
-        is_by_design = block not in children and (not block.endswith(_USUAL_BLOCKS) or len(matrices) < len(absent))
-        if not is_by_design and not _ONLY_IN_SOME_LAYERS.search(name):
-            yield f"{layer}.{name}"
-
-
-def _is_matrix(name: str, tensor: Tensor) -> bool:
-    if "experts." in name:
-        return len(tensor.shape) > 1
-    return len(tensor.shape) == 2 and name.endswith(".weight")
+        length = max(map(int, members)) + 1
+        if stack == "model.layers":
+            length = max(length, anatomy.stated_count(config, "num_hidden_layers"))
+        is_counted = stack == "model.layers" or (length in counts and not _NUMBER.search(stack))
+        if length <= MAX_COUNT and (is_counted or stack.endswith("experts")):
+            lengths[stack] = length
+    return lengths
 
 
 def _layer_counts(config: Mapping[str, Any]) -> Iterator[int]:
@@ -119,3 +93,37 @@ def _layer_counts(config: Mapping[str, Any]) -> Iterator[int]:
             yield from _layer_counts(value)
         elif type(value) is int and _LAYER_COUNT.fullmatch(key):
             yield value
+
+
+def _missing_from_blocks(children: Children) -> Iterator[str]:
+    for parent, modules in children.items():
+        if modules == {"bias"} and _LINEAR.fullmatch(parent):
+            yield f"{parent}.weight"
+        if parent.endswith(_USUAL_BLOCKS):
+            block = " ".join(sorted(modules - _NORMS))
+            if block in _INCOMPLETE_BLOCKS:
+                yield f"{parent}.{_INCOMPLETE_BLOCKS[block]}.weight"
+
+
+def _missing_beside_other_layers(
+    config: Mapping[str, Any], tensors: Mapping[str, Tensor], children: Children, stacks: tuple[str, ...]
+) -> Iterator[str]:
+    """The matrices that a module lacks, where the same module of another layer or expert has all its others too."""
+    alike: dict[str, dict[str, frozenset[str]]] = defaultdict(dict)
+    for module, members in children.items():
+        if module.startswith(stacks):
+            count = 2 if ".experts." in module else 1
+            alike[_NUMBER.sub("*", module, count)][module] = frozenset(members - _POSITION_TABLES)
+    # A layer may reuse another's keys and values, or its keys as values.
+    by_design = [{"k_proj", "v_proj"}, {"v_proj"} if "attention_k_eq_v" in str(config) else set()]
+    for modules in alike.values():
+        examples = {members: module for module, members in modules.items()}
+        for module, members in modules.items():
+            fuller = min((other for other in examples if other > members), key=len, default=members)
+            absent = sorted(fuller - members)
+            if len(absent) == 1 and absent[0] in _USUAL_BLOCKS:
+                yield f"{module}.{absent[0]}"
+            if set(absent) - _NORMS not in by_design:
+                names = (child + suffix for child in absent for suffix in ("", ".weight"))
+                found = {name: tensors.get(f"{examples[fuller]}.{name}") for name in names}
+                yield from (f"{module}.{name}" for name, tensor in found.items() if tensor and len(tensor.shape) > 1)

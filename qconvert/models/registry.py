@@ -21,6 +21,8 @@ ARCHITECTURES: dict[str, Architecture] = {family.architecture.name: family.archi
 _OTHERS_WITH_TRAIT = {
     Trait.SCALES_TIED_HEAD: "t5 longt5 switch_transformers",
     Trait.SCALES_EMBEDDING: "gemma3*",
+    Trait.WRAPPER_SCALES_LOGITS: "llava_next granite*",
+    Trait.WRAPPER_CAPS_LOGITS: "paligemma",
     Trait.NEEDS_BOS: "gemma*",
     Trait.OVERFLOWS_FLOAT16: "*gemma*",
     Trait.HAS_CONV1D: "openai-gpt imagegpt decision_transformer clvp clvp_decoder",

@@ -9,6 +9,7 @@ from qconvert.base.errors import fold_names, refusal
 from qconvert.core.checkpoint import Checkpoint, text_config
 from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy, registry, rope
+from qconvert.models.family import Trait
 
 _TOWER_CONFIGS = ("vision_config", "audio_config")
 _INHERITED = ("bos_token_id", "eos_token_id", "pad_token_id", "transformers_version", "quantization_config")
@@ -28,6 +29,10 @@ def find_config(config: Mapping[str, Any]) -> dict[str, Any] | None:
     inner = {key: value for key, value in text_config(config).items() if key not in _TOWER_CONFIGS}
     if str(config.get("model_type")) in registry.PLAIN_ROPE_TWINS:
         inner |= rope.without_axes(inner)
+    if inner.get("logits_scaling") and not registry.has_trait(config, Trait.WRAPPER_SCALES_LOGITS):
+        inner["logits_scaling"] = 1.0
+    if inner.get("final_logit_softcapping") and not registry.has_trait(config, Trait.WRAPPER_CAPS_LOGITS):
+        inner["final_logit_softcapping"] = None
     inherited = {key: config[key] for key in _INHERITED if config.get(key) is not None}
     return inner | inherited | {"architectures": [causal_lm], "model_type": model_type}
 

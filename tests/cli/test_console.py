@@ -1,11 +1,13 @@
 import io
 import json
 import logging
+import re
 import sys
 import time
 from dataclasses import asdict
 
 import pytest
+import tqdm.std
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -34,6 +36,7 @@ def advance(monkeypatch, bar, seconds, total):
     """A job that writes at an even rate, and reports ten times a second."""
     for tick in range(10 * seconds + 1):
         monkeypatch.setattr(time, "monotonic", lambda tick=tick: tick / 10)
+        monkeypatch.setattr(tqdm.std, "time", lambda: time.monotonic())
         bar(total * tick // (10 * seconds), total)
 
 
@@ -93,8 +96,8 @@ def test_the_bar_redraws_one_line_without_escape_codes_and_wipes_it(monkeypatch,
         monkeypatch.setitem(sys.modules, "ipykernel", sys)
     advance(monkeypatch, console.ProgressBar(), 20, 2 * 10**9)
     *frames, wiped, end = stream.getvalue().split("\r")
-    assert frames[1] == f"writing   1% [{'-' * 30}]   30 MB of 2 GB,  100 MB/s, 20 s left"
-    assert frames[-1].startswith(f"writing  99% [{'#' * 29}-]")
+    halfway = next(frame for frame in frames if "[00:10<" in frame)
+    assert re.fullmatch(r"writing:  5\d%\|#{24}.* {20}\| 1.\d\dG/2.00G \[00:10<00:09, 100MB/s\] *", halfway)
     assert all(frame.isprintable() and len(frame) < 100 for frame in frames)
     assert wiped.isspace() and len(wiped) >= len(frames[-1]) and not end
 
@@ -105,7 +108,7 @@ def test_a_log_gets_a_few_whole_lines(monkeypatch):
     assert not stream.getvalue()
     advance(monkeypatch, console.ProgressBar(), 600, 60 * 10**9)
     lines = stream.getvalue().split("\n")
-    assert lines[0] == "writing   0%  500 MB of 60 GB,  100 MB/s, 9 min 55 s left"
+    assert lines[1] == "writing:   6% 3.50G/60.0G [00:30<09:25, 100MB/s]"
     assert 10 < len(lines) < 30 and all(line.isprintable() for line in lines)
 
 

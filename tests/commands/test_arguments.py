@@ -69,6 +69,9 @@ def test_one_text_is_one_item_and_not_its_letters():
         ({"adapter": "adapter", "adapters": ["adapter"]}, "twice"),
         ({"force": "false"}, "True or False"),
         ({"adapter": "adapter", "weight": "0.5"}, "`weights` cannot be of type str"),
+        ({"adapters": {"adapter": 0.5}}, "`adapters` cannot be of type dict"),
+        ({"progress": True}, "ProgressBar"),
+        ({"pre_tokenizer": ["qwen2"]}, "`pre_tokenizer` cannot be of type list"),
         ({"output": 3}, "`output` cannot be of type int"),
     ],
 )

@@ -251,7 +251,7 @@ def test_a_go_template_is_used_as_it_is_even_from_notepad(server, tmp_path):
     assert "tokenizer.chat_template" not in read_gguf(tmp_path / "bundle" / "model.gguf").metadata
     with pytest.raises(Refusal, match="no place for a system prompt"):
         bundle(tmp_path, template=path, system="Be brief.", force=True)
-    with pytest.raises(Refusal, match="ignores TEMPLATE for Gemma 4"):
+    with pytest.raises(Refusal, match="ignores TEMPLATE for `gemma4`"):
         bundle(tmp_path, tiny.model("gemma4").float, template=path, force=True)
 
 

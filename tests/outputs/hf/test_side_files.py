@@ -6,6 +6,7 @@ from safetensors import safe_open
 
 import qconvert
 from tests.support import folders, tiny_tokenizers
+from tests.support.spoil import edit_weights
 from tests.support.trees import snapshot
 from tests.support.vocabularies import edit_json
 
@@ -122,6 +123,7 @@ def test_stop_ids_agree_and_include_the_turn_end(base, adapter):
 
 def test_a_classifier_keeps_its_one_eos(base, adapter):
     edit_json(base / "config.json", architectures=["InventedForSequenceClassification"])
+    edit_weights(base, lambda arrays: arrays.update({"score.weight": arrays[folders.UP][:2]}))
     assert read(merged(adapter) / "config.json")["eos_token_id"] == 1
 
 
