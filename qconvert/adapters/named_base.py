@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,6 +47,7 @@ def named_base(adapters: Sequence[Adapter]) -> Location:
 
 def local_bases(adapter: Adapter) -> list[Path]:
     """The different models that its base's name fits: from here, and from in or beside its folder or its run's.
+    Failing that, from any folder above.
 
     A relative name counts from wherever training was started, and nothing records that.
     """
@@ -54,15 +55,22 @@ def local_bases(adapter: Adapter) -> list[Path]:
         return []
     own = Path(os.path.abspath(adapter.folder))
     homes = filter(None, (own, run_folder(own)))
-    found: dict[Path, Path] = {}
-    for start in (Path(), *(folder for home in homes for folder in (home, home.parent))):
-        folder = start / adapter.base
-        if os.path.isdir(folder) and is_model(Location(str(folder), folder).names()):
-            found.setdefault(folder.resolve(), folder)
+    near = (Path(), *(folder for home in homes for folder in (home, home.parent)))
+    found = _models_at(adapter.base, near) or _models_at(adapter.base, own.parents)
     # Its own folder may bear the base's name, and hold the merged model.
     if own.resolve() in found and not os.path.isdir(adapter.base):
         del found[own.resolve()]
     return list(found.values())
+
+
+def _models_at(name: str, starts: Iterable[Path]) -> dict[Path, Path]:
+    """By their real paths. The name may have been written on Windows."""
+    found: dict[Path, Path] = {}
+    for start in starts:
+        folder = start / name.replace("\\", "/")
+        if os.path.isdir(folder) and is_model(Location(str(folder), folder).names()):
+            found.setdefault(folder.resolve(), folder)
+    return found
 
 
 def cached_base(adapter: Adapter) -> Path | None:

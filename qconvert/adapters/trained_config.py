@@ -1,4 +1,4 @@
-"""Settings that training changed, from a `config.json` saved beside the adapter or from the trainer's own records."""
+"""What training changed in the config, by a `config.json` saved beside the adapter or by the run's recipe."""
 
 import copy
 import json
@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.contents import Contents
+from qconvert.adapters.contents import Contents, refuse_trained_state
 from qconvert.adapters.embeddings import unsaved_tokens
-from qconvert.adapters.trainers.records import apply_records
+from qconvert.adapters.trainers import context
+from qconvert.adapters.trainers.records import Recipe, require_template
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import fold_names, refusal
+from qconvert.core.checkpoint import text_config
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer.token_ids import token_ids
 from qconvert.models.rope import FULL, KEYS, read_rope, write_rope
@@ -37,17 +39,19 @@ _DEFAULT_LABELS = ({"0": "LABEL_0", "1": "LABEL_1"}, {"LABEL_0": 0, "LABEL_1": 1
 
 
 def apply_trained_config(model: WorkingCopy, base: Path, surveyed: Sequence[tuple[Adapter, Contents]]) -> list[str]:
-    """Edit the model's config. Returns the settings that are now other than the base's."""
+    """Edit the model's config. Returns the keys that are now other than the base's."""
     original = copy.deepcopy(model.config)
     changes: dict[str, Any] = {}
     for adapter, contents in surveyed:
+        refuse_trained_state(model.tensors, adapter, contents)
+        require_template(contents)
         trained = copy.deepcopy(original)
         _apply(trained, base, adapter, contents)
         own = dict(_differences(original, trained))
         differing = [key for key, value in own.items() if changes.setdefault(key, value) != value]
         if disputed := [key for key in differing if not key.endswith("_token_id")]:
             message = f"the adapters were trained with different values of {fold_names(disputed)}"
-            raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same settings")
+            raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same config")
         if own:
             listed = ", ".join(f"`{key}` {json.dumps(value)[:120]}" for key, value in list(own.items())[:6])
             model.notes.append(f"the config is as `{adapter.label}` was trained: {listed}")
@@ -61,18 +65,18 @@ def match_config_to_rows(model: WorkingCopy, base: Mapping[str, Any], surveys: S
         path = contents.find("config.json")
         if path is None or contents.find("tokenizer_config.json"):  # a tokenizer tells new tokens from padding
             continue
-        counted = _text_level(read_json(path)).get("vocab_size")
+        counted = text_config(read_json(path)).get("vocab_size")
         if isinstance(counted, int) and counted > max(rows + 1, model.count("vocab_size")):
             raise unsaved_tokens(f"the embedding, which `{path}` counts,", counted, rows)
-    for level, original in ((model.config, base), (model.text_config, _text_level(dict(base)))):
+    for level, original in ((model.config, base), (model.text_config, text_config(base))):
         if any(index >= rows for index in token_ids(level.get("pad_token_id"))):  # torch would refuse to build it
             level["pad_token_id"] = original.get("pad_token_id")
 
 
 def lacking_keys(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:
     """Those of `keys` in which `config` is not as `trained`. It may be the language model's alone."""
-    if _text_level(config) is config:
-        trained, keys = trained | _text_level(trained), [key.removeprefix("text_config.") for key in keys]
+    if text_config(config) is config:
+        trained, keys = trained | text_config(trained), [key.removeprefix("text_config.") for key in keys]
         trained.pop("text_config", None)
     # An output's stop tokens are settled with its tokenizer.
     return [key for key, _ in _differences(config, trained) if key in keys and not key.endswith("_token_id")]
@@ -93,24 +97,48 @@ def _differences(base: Mapping[str, Any], trained: Mapping[str, Any]) -> Iterato
 
 
 def _apply(config: dict[str, Any], base: Path, adapter: Adapter, contents: Contents) -> None:
-    text = _text_level(config)
+    text = text_config(config)
     before = dict(text)
-    if path := contents.find("config.json"):
-        _apply_saved(config, read_json(path), path)
+    path = contents.find("config.json")
+    saved = read_json(path) if path else {}
+    is_saved = _describes_model(saved, config)
+    if path and is_saved:
+        _apply_saved(config, saved, path)
     if not _rope_differs(before, text):
-        apply_records(text, base, adapter, contents)
+        _apply_recipes(text, contents.recipes)
+    states_context = is_saved and text_config(saved).keys() & {"max_position_embeddings", *KEYS}
+    if not (states_context or _rope_differs(before, text)):
+        context.apply_tokenizer_length(text, base, adapter, contents)
     if text is not config and config.keys() & set(KEYS) and _rope_differs(before, text):
         write_rope(config, read_rope(text))  # some releases of transformers keep a copy at the top level
 
 
+def _describes_model(saved: dict[str, Any], config: dict[str, Any]) -> bool:
+    """A script's own `config.json` may name the model's type too, among its options."""
+    if any(saved.get(key) for key in ("architectures", "transformers_version", *KEYS)):
+        return True
+    has_sizes = any(map(_SIZES.fullmatch, text_config(saved)))
+    return bool(_model_types(config) & _model_types(saved)) and (has_sizes or saved.keys() <= config.keys())
+
+
+def _apply_recipes(text: dict[str, Any], recipes: Sequence[Recipe]) -> None:
+    results = [copy.deepcopy(text) for _ in recipes]
+    for result, recipe in zip(results, recipes, strict=True):
+        context.apply_recipe(result, recipe)
+        if result != results[0]:
+            message = f"`{recipes[0].path}` and `{recipe.path}` both train this base, with different contexts or RoPE"
+            raise refusal("context-unknown", message, "move the recipe of the other run out of the folder")
+    if results:
+        text.update(results[0])
+
+
 def _apply_saved(config: dict[str, Any], saved: dict[str, Any], path: Path) -> None:
-    text, saved_text = _text_level(config), _text_level(saved)
-    types, saved_types = _model_types(config), _model_types(saved)
-    if not types & saved_types:
-        if not saved.keys() & {"architectures", "transformers_version", *KEYS}:
-            return  # a script's own settings
-        if saved_types and types:
-            raise _other_base(path, "model_type", saved.get("model_type"), config.get("model_type"))
+    text = text_config(config)
+    saved_text = text_config(saved)
+    types = _model_types(config)
+    saved_types = _model_types(saved)
+    if types and saved_types and not types & saved_types:
+        raise _other_base(path, "model_type", saved.get("model_type"), config.get("model_type"))
     _overlay(text, saved | saved_text if text is config else saved_text, path)
     if text is not config:
         labels = ("id2label", "label2id", "problem_type")
@@ -156,9 +184,9 @@ def _overlay_rope(config: dict[str, Any], saved: Mapping[str, Any]) -> None:
     rope, trained = read_rope(config), read_rope(saved)
     if not saved.keys() & {"rope_parameters", "rope_scaling"}:  # silent about scaling
         trained[FULL] = trained[FULL] | {key: value for key, value in rope.get(FULL, {}).items() if key not in KEYS}
-    for kind, settings in rope.items():
-        unsaid = {key: value for key, value in settings.items() if key in (*KEYS, "mrope_section")}
-        trained[kind] = unsaid | trained.get(kind, settings)
+    for kind, stated in rope.items():
+        unsaid = {key: value for key, value in stated.items() if key in (*KEYS, "mrope_section")}
+        trained[kind] = unsaid | trained.get(kind, stated)
     lacks_theta = "rope_theta" in trained.get(FULL, {}) and "rope_theta" not in rope.get(FULL, {})
     if lacks_theta or _rope_differs(config, {"rope_parameters": trained}):
         write_rope(config, trained)
@@ -181,13 +209,8 @@ def _copy_edits(before: Mapping[str, Any], after: Mapping[str, Any], target: dic
             target[key] = value
 
 
-def _text_level(config: dict[str, Any]) -> dict[str, Any]:
-    nested = config.get("text_config")
-    return nested if isinstance(nested, dict) else config
-
-
 def _model_types(config: dict[str, Any]) -> set[str]:
-    names = (level.get("model_type") for level in (config, _text_level(config)))
+    names = (level.get("model_type") for level in (config, text_config(config)))
     return {name.removesuffix("_text") for name in names if isinstance(name, str) and name}
 
 

@@ -15,9 +15,17 @@ _LFS_POINTER = b"version https://git-lfs"
 
 def read_json(path: Path) -> dict[str, Any]:
     """The object in a JSON file, or a refusal that names the file and the fault."""
+    return parse_object(read_bytes(path), f"`{path}`")
+
+
+def read_bytes(path: Path, limit: int = limits.JSON_BYTES) -> bytes:
+    """All of a config, vocabulary or template. Zeros at its end are what a stopped download left."""
     file = open_input(path)
-    limits.require_within(file.size, limits.JSON_BYTES, f"the size of `{path}`")
-    return parse_object(file.read(0, file.size), f"`{path}`")
+    limits.require_within(file.size, limit, f"the size of `{path}`")
+    content = file.read(0, file.size)
+    if content.endswith(bytes(8)):
+        raise file.unfinished("it ends in zeros")
+    return content
 
 
 def parse_object(text: bytes | str, what: str, check: str = "bad-json") -> dict[str, Any]:

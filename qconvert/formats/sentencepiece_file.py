@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from qconvert.base import limits
 from qconvert.base.errors import refusal
-from qconvert.formats.json_file import open_input
+from qconvert.formats.json_file import read_bytes
 
 # Piece types. GGUF's token types have the same numbers.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
@@ -34,10 +33,18 @@ class SentencePieceModel:
 
 def read_sentencepiece(path: Path) -> SentencePieceModel | None:
     """None for a file that is no ModelProto: tiktoken's text files go by the same name."""
-    file = open_input(path)
-    limits.require_within(file.size, limits.JSON_BYTES, f"the size of `{path}`")
-    data = file.read(0, file.size)
+    data = read_bytes(path)
     return parse_sentencepiece(data, f"`{path}`") if data.startswith(b"\n") else None
+
+
+def require_whole(path: Path) -> None:
+    """Much faster than reading it: the pieces, which come first, are stepped over."""
+    data = read_bytes(path)
+    at = 0
+    while at + 1 < len(data) and data[at] == 0x0A and data[at + 1] < 128:  # a piece, and its size in one byte
+        at += 2 + data[at + 1]
+    if data.startswith(b"\n"):
+        parse_sentencepiece(data[at:], f"`{path}`")
 
 
 def parse_sentencepiece(data: bytes, what: str) -> SentencePieceModel:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zipfile
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
@@ -58,6 +59,15 @@ def read_tensors(source: Path | InputFile) -> tuple[dict[str, Stored], dict[str,
     from qconvert.formats.pickled import read_pickle
 
     return read_pickle(file.path), {}
+
+
+def require_whole(path: Path) -> None:
+    """For a weight file that is only copied, and so should need no torch."""
+    file = open_input(path)
+    if path.suffix == ".safetensors":
+        safetensors.read_header(file)
+    elif file.size < 2 or (file.read(0, 2) == b"PK" and not zipfile.is_zipfile(path)):
+        raise file.unfinished("its end is missing")
 
 
 def read_weights(folder: Path, repo: "Repo | None" = None) -> Weights:

@@ -14,13 +14,13 @@ from qconvert.inputs.location import run_folder
 from qconvert.inputs.tokenizer import files
 
 _MODEL = (
-    "config.json", "adapter_config.json", "generation_config.json", "args.json",
+    "config.json", "adapter_config.json", "generation_config.json", "args.json", "sft_args.json",
     "model.safetensors.index.json", "pytorch_model.bin.index.json",
     "processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json",
     "value_head.safetensors", "value_head.bin", "qconvert.update",
     "README.md", "LICEN[SC]E", "LICENSE.txt", "LICENSE.md", "NOTICE", "NOTICE.txt", "NOTICE.md", "USE_POLICY.md",
     sentence_modules.MODULES, sentence_modules.MODEL_CONFIG, sentence_modules.BACKBONE_CONFIG,
-    *files.VOCABULARY_FILES, *files.VOCABULARY_PARTS, *files.CONFIG_FILES, *files.TEMPLATE_FILES,
+    *files.ALL_FILES,
 )  # fmt: skip
 _TRAINING_RECORDS = ("*.yaml", "*.yml")
 _EPOCH = re.compile(r"epoch_[0-9]+")  # torchtune saves its recipe in the folder above these

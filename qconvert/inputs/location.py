@@ -15,12 +15,14 @@ if TYPE_CHECKING:
 
 Source: TypeAlias = str | os.PathLike[str]  # a folder, or `owner/name[/folder][@revision]`
 
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = (ADAPTER_CONFIG, "config.json")
+
 _PART = r"\w[\w.-]{0,95}"
 _HUB_ID = re.compile(rf"({_PART}(?:/{_PART})?)((?:/{_PART})*)(?:@({_PART}(?:/{_PART})*))?", re.ASCII)
 _TRAINER_STEP = re.compile(r"checkpoint-([0-9]+)")
-# transformers' Trainer writes `checkpoint-N`, and pushes `last-checkpoint`. Scripts add such as `checkpoint-final`.
-_CHECKPOINT = re.compile(r"checkpoint[-_]([0-9]+|last|latest|final|best)|(last|final|best)[-_]checkpoint")
-_CONFIGS = ("adapter_config.json", "config.json")
+# transformers' Trainer writes `checkpoint-N` and pushes `last-checkpoint`. Other trainers count steps or epochs.
+_CHECKPOINT = re.compile(r"checkpoint[-_].+|(last|final|best)[-_]checkpoint|(global_)?(step|epoch|iter)[-_]?[0-9]+")
 _WEIGHT_FILE = re.compile(r"(adapter_|pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)|adapters\.safetensors")
 
 
@@ -39,6 +41,10 @@ class Location:
     def files(self) -> set[str]:
         """The names of the files directly in it, without hidden ones."""
         return {name for name in self._entries() if not name.endswith("/")}
+
+    def has_file(self, name: str) -> bool:
+        """A link to nothing is none."""
+        return os.path.isfile(self.folder / name) or (self.repo is not None and name in self.files())
 
     def subfolders(self) -> set[str]:
         return {name.removesuffix("/") for name in self._entries() if name.endswith("/")}
@@ -138,7 +144,7 @@ def _model_within(place: Location) -> Location:
     if all(_TRAINER_STEP.fullmatch(path.name) or _TRAINER_STEP.fullmatch(path.resolve().name) for path in paths):
         if last := _last_step(place):
             return last
-    elif len(inner) == 1 and "adapter_config.json" in inner[0].files():
+    elif len(inner) == 1 and ADAPTER_CONFIG in inner[0].files():
         return replace(inner[0], is_within=True)
     if inner:
         message = f"`{place.label}` is not a model's folder, but holds {fold_names(path.name for path in paths)}"
@@ -156,10 +162,10 @@ def _last_step(run: Location) -> Location | None:
     steps = {int(match[1]): name for name in names if (match := _TRAINER_STEP.fullmatch(name))}
     newest_first = [steps[step] for step in sorted(steps, reverse=True)] or names & {"last-checkpoint"}
     for last in map(run.relative, newest_first):
-        if last.files() & set(_CONFIGS):
+        if _has_config(last):
             return replace(last, notes=(f"`{last.label}` is the last checkpoint in `{run.label}`",))
     return None
 
 
 def _has_config(place: Location) -> bool:
-    return not place.files().isdisjoint(_CONFIGS)
+    return not place.files().isdisjoint(CONFIGS)

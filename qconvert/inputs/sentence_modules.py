@@ -8,13 +8,19 @@ from pathlib import Path
 
 from qconvert.base.errors import Refusal, refusal
 from qconvert.formats.json_file import parse_object
+from qconvert.inputs.folder import CONFIG, WEIGHT_NAMES, require_whole
 from qconvert.inputs.tokenizer import files
 
 MODULES = "modules.json"
 MODEL_CONFIG = "config_sentence_transformers.json"  # the prompts, and the kind of model
 BACKBONE_CONFIG = "sentence_bert_config.json"
 
-_MODULE_FILES = ("*config.json", "model.safetensors", "pytorch_model.bin")
+_MODULE_FILES = ("*config.json", *WEIGHT_NAMES)
+# What a module cannot be loaded without: one file of each group.
+_NEEDED: dict[str, tuple[tuple[str, ...], ...]] = {
+    "Pooling": ((CONFIG,),),
+    **dict.fromkeys(("Dense", "LayerNorm", "WeightedLayerPooling"), ((CONFIG,), WEIGHT_NAMES)),
+}
 _FOLDER_NAME = re.compile(r"(\w[\w. -]*)?")
 _OWN_CLASS = re.compile(r"(\w+)\.\w+")  # `FILE.Class`, for a module whose code is saved with the model
 
@@ -38,11 +44,19 @@ def module_files(folders: Sequence[Path]) -> dict[str, Path]:
 
     The last folder with a `modules.json` wins as a set: what it lacks is not filled in from earlier folders.
     """
-    listing = [index for index, folder in enumerate(folders) if files.find(folder, [MODULES])]
+    listing = [index for index, folder in enumerate(folders) if _lists_modules(folder)]
     if not listing:
         return files.find_latest(folders, [MODEL_CONFIG, BACKBONE_CONFIG])
     folders = folders[listing[-1] :]
-    return files.find_latest(folders, module_patterns(folders[0] / MODULES))
+    paths = files.find_latest(folders, module_patterns(folders[0] / MODULES))
+    for module in read_modules(paths[MODULES]):
+        for choices in _NEEDED.get(module.name, ()):
+            if not any(f"{module.folder}/{name}".lstrip("/") in paths for name in choices):
+                raise missing_file(folders[0] / module.folder / choices[0])
+    for path in paths.values():
+        if path.name in WEIGHT_NAMES:
+            require_whole(path)
+    return paths
 
 
 def module_patterns(listing: Path) -> list[str]:
@@ -59,7 +73,7 @@ def module_patterns(listing: Path) -> list[str]:
 
 def read_modules(path: Path) -> list[Module]:
     """The modules of a `modules.json`, in the order in which they run."""
-    entries = parse_object(f'{{"modules": {files.read_text(path)}}}', f"`{path}`")["modules"]
+    entries = _read_entries(path)
     if not isinstance(entries, list) or not all(map(_is_entry, entries)):
         message = f"`{path}` is not a list of modules, each with a `type` and a `path` inside the model's folder"
         raise refusal("bad-config", message, "save the model again with sentence-transformers")
@@ -70,6 +84,16 @@ def missing_file(path: Path) -> Refusal:
     return refusal(
         "bad-config", f"`{MODULES}` lists a module, and `{path}` is missing", "copy the model's whole folder"
     )
+
+
+def _read_entries(path: Path) -> object:
+    return parse_object(f'{{"modules": {files.read_text(path)}}}', f"`{path}`")["modules"]
+
+
+def _lists_modules(folder: Path) -> bool:
+    """Scripts keep the names of their target modules in a `modules.json` too."""
+    entries = _read_entries(folder / MODULES) if files.find(folder, [MODULES]) else None
+    return isinstance(entries, list) and any(isinstance(entry, dict) and "type" in entry for entry in entries)
 
 
 def _is_entry(entry: object) -> bool:

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from qconvert.base.errors import refusal
 from qconvert.core.checkpoint import Checkpoint
+from qconvert.inputs.folder import require_whole
 from qconvert.inputs.tokenizer import files
 
 FILES = ("value_head.safetensors", "value_head.bin")
@@ -12,7 +13,10 @@ CRITIC_HINT = "if it is only PPO's critic and you want the chat model, move that
 
 def find_value_head(checkpoint: Checkpoint) -> Path | None:
     """The adapters', or else the base's."""
-    return checkpoint.adapter_value_head or next(iter(files.find(checkpoint.folder, FILES).values()), None)
+    path = checkpoint.adapter_value_head or next(iter(files.find(checkpoint.folder, FILES).values()), None)
+    if path:
+        require_whole(path)
+    return path
 
 
 def refuse_value_head(checkpoint: Checkpoint) -> None:

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import warnings
 
 import pytest
 import torch
@@ -22,13 +23,18 @@ from tests.adapters.lab import (
     read_config,
     save_base,
 )  # fmt: skip
-from tests.support import tiny_tokenizers
+from tests.support import tiny, tiny_tokenizers
 from tests.support.hub import serving_hub
 from tests.support.references import llama_logits, relative_error, run_llama
 
 TARGETS = {"target_modules": ["q_proj", "v_proj"]}
 LINEAR = {"rope_type": "linear", "factor": 4.0, "rope_theta": 1e4}
 YARN = LINEAR | {"rope_type": "yarn", "original_max_position_embeddings": 64}
+AXOLOTL = """base_model: base
+adapter: lora
+overrides_of_model_config: {max_position_embeddings: 256, rope_scaling: {type: linear, factor: 4.0}}
+"""
+FACTORY = "stage: sft\nfinetuning_type: lora\nrope_scaling: linear\ncutoff_len: 256\n"
 PROMPT = "The keeper counts 27 boats at the quay, and writes in her book"
 
 
@@ -100,7 +106,9 @@ def test_an_ordinary_run_needs_no_flag(lab, trained, recwarn):
         "adapter_config (2).json", "adapter_config - Copy.json", "tokenizer (1).json", "tokenizer_config copy.json",
         "chat_template.jinja.txt", "my_template.jinja", "model_config.json", "resampler.pt", "model.safetensors",
         "joint_head.safetensors", "mm_projector/model.safetensors", "2_Dense/model.safetensors", "../head.bin",
-        "../non_lora_trainables.bin", "../value_head.safetensors",
+        "../non_lora_trainables.bin", "../value_head.safetensors", "new_embeddings.npy", "model_head.pkl",
+        "head.pth.tar", "embeddings/embed_tokens.pt", "classifier/pytorch_model.bin", "training_state.pt",
+        "extra_weights/norms.safetensors",
     ],
 )  # fmt: skip
 def test_a_file_that_would_be_passed_over(lab, trained, name):
@@ -115,6 +123,116 @@ def test_two_formats_of_the_adapter_that_differ(lab, trained):
     tensors = load_file(lab.adapter / "adapter_model.safetensors")
     torch.save({key: 1.02 * value for key, value in tensors.items()}, lab.adapter / "adapter_model.bin")
     assert "both `adapter_model.safetensors` and `adapter_model.bin`" in refused(lab)
+
+
+def test_files_of_scripts_and_other_programs(lab, trained):
+    step = as_checkpoint(lab)
+    config = read_config(lab.base)
+    for name in ("eval_results.pt", "test_preds.pt", "train_indices.pt", "grad_norms.pt", "rng.pt", "args.bin"):
+        torch.save({"step": 3, "weight_decay": 0.1, "values": torch.zeros(3)}, step / name)
+    torch.save({"model.0.conv.weight": torch.ones(3)}, step.parent / "detector.pt")
+    shutil.copy(step / "adapter_model.safetensors", step / "adapter_model_backup.safetensors")
+    shutil.copy(lab.base / "model.safetensors", step / "model.safetensors-00001-of-00001.safetensors")
+    shutil.copytree(lab.base, step / "merged")
+    (step / "latest.pt").symlink_to("gone.pt")
+    texts = {
+        "ggml-adapter-model.bin": "algg layers.0.attention.wq.weight.loraA",
+        "base_model_config.json": json.dumps(config),
+        "training_config.json": json.dumps({"lr": 0.1, "model": config}),
+        "config.json": json.dumps({"lr": 0.1, "model_type": "llama", "max_position_embeddings": 16}),
+        "judge_prompt.j2": "Rate this: {% for m in messages %}{{ m }}{% endfor %}",
+        "args.json": json.dumps({"rope_scaling": "none", "max_model_len": 8192}),
+        "../args.json": "Namespace(lr=0.1)",
+        "modules.json": '["q_proj", "v_proj"]',
+        "vocab.json": '{"yes": 0, "no": 1}',
+        "env.yml": "# caf\xe9\nname: x",
+        "two.yaml": "model_name_or_path: base\n---\ncutoff_len: {{ n }}",
+        "other_model.yaml": FACTORY + "model_name_or_path: org/other\ndo_train: true",
+        "predict.yaml": FACTORY + "model_name_or_path: base\ndo_predict: true",
+        "../training_args.yaml": "stage: sft\ncutoff_len: 2048\nrope_scaling: false",
+    }
+    for name, text in texts.items():
+        (step / name).write_text(text, encoding="cp1252")
+    assert lab.check(trained, adapters=[step])["max_position_embeddings"] == 64
+    assert tokenizer_of(lab.output).encode(PROMPT) == tokenizer_of(lab.base).encode(PROMPT)
+
+
+@pytest.mark.parametrize("name", ["final", "epoch_0", "checkpoint-500-best", "checkpoints/checkpoint-5"])
+def test_the_run_above_any_name(lab, trained, name):
+    model = train_with(lab, rope_parameters=dict(LINEAR))
+    run = as_checkpoint(lab).parent
+    model.config.save_pretrained(run)
+    lab.check(model, adapters=[shutil.copytree(lab.adapter, run / name)])
+
+
+@pytest.mark.parametrize(("name", "is_whole"), [("pytorch_model.bin", False), ("pytorch_model_fsdp.bin", True)])
+def test_a_state_dict_is_compared_with_the_base(lab, trained, name, is_whole):
+    model = train_with(lab)
+    state = {key: value for key, value in model.state_dict().items() if is_whole or "norm" in key or "lora_" in key}
+    torch.save(state, lab.adapter / name)
+    lab.check(model)
+    state["base_model.model.model.norm.weight"].mul_(1.3)
+    torch.save(state, lab.adapter / name)
+    shutil.rmtree(lab.output)
+    assert "lack: `model.norm.weight`" in refused(lab)
+    (lab.adapter / name).rename(lab.adapter / "non_lora_trainables.bin")  # as the hint says
+    lab.check(model)
+
+
+def test_a_tokenizer_where_no_loader_looks(lab, trained):
+    tokenizer_of(lab.base).save_pretrained(lab.adapter / "final_tokenizer")
+    assert "`final_tokenizer/`" in refused(lab)
+
+
+def test_a_template_that_only_the_recipe_names(lab, trained):
+    (lab.adapter / "run.yml").write_text("base_model: base\nadapter: lora\nchat_template: alpaca")
+    assert "the chat template `alpaca`" in refused(lab)
+    (lab.adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    lab.check(trained)
+
+
+def test_recipes_that_disagree(lab, trained):
+    (lab.adapter / "long.yml").write_text(AXOLOTL)
+    (lab.adapter / "short.yml").write_text("base_model: base\nadapter: lora")
+    assert "error[context-unknown]" in refused(lab)
+
+
+def test_a_relative_base_far_above(lab, trained):
+    step = shutil.copytree(lab.adapter, lab.folder / "outputs" / "run" / "checkpoint-5")
+    edit_config(step, base_model_name_or_path=".\\base")
+    merge(step, output=lab.output, dtype="f32")
+    inputs = {"input_ids": torch.tensor([[5, 9, 30]])}
+    assert relative_error(logits(load_whole(lab.output), inputs), logits(trained, inputs)) < 1e-4
+
+
+def break_file(path, kept):
+    """Its first half, filled with zeros up to the share `kept` of its size."""
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2].ljust(int(kept * len(content)), b"\0"))
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 1], ids=["absent", "truncated", "zeros"])
+@pytest.mark.parametrize("name", ["2_Dense/model.safetensors", "2_Dense/pytorch_model.bin"])
+def test_a_broken_module(lab, trained, name, kept):
+    path = lab.adapter / name
+    path.parent.mkdir()
+    (path.parent / "config.json").write_text('{"in_features": 32, "out_features": 64}')
+    (lab.adapter / "modules.json").write_text('[{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]')
+    if kept:
+        (torch.save if path.suffix == ".bin" else save_file)({"linear.weight": torch.randn(64, 32)}, path)
+        break_file(path, kept)
+    assert "2_Dense" in refused(lab)
+
+
+@pytest.mark.parametrize("kept", [0.5, 1], ids=["truncated", "zeros"])
+def test_a_broken_value_head_or_sentencepiece_file(lab, trained, kept):
+    save_file({"v_head.summary.weight": torch.randn(1, 256)}, lab.adapter / "value_head.safetensors")
+    break_file(lab.adapter / "value_head.safetensors", kept)
+    assert "value_head.safetensors" in refused(lab)
+    (lab.adapter / "value_head.safetensors").unlink()
+    shutil.copy(tiny.model("mistral").float / "tokenizer.model", lab.base)
+    break_file(lab.base / "tokenizer.model", kept)
+    assert "tokenizer.model" in refused(lab)
 
 
 def test_a_trained_tower(lab):
@@ -149,6 +267,7 @@ def test_sentence_transformers_modules(lab, trained):
         (folder / "2_Dense").mkdir()
         (folder / "modules.json").write_text(json.dumps(modules))
         (folder / "config_sentence_transformers.json").write_text(json.dumps({"prompts": {"query": folder.name}}))
+        (folder / "2_Dense" / "config.json").write_text('{"in_features": 32, "out_features": 4}')
         save_file({"linear.weight": torch.full((4, 32), value)}, folder / "2_Dense" / "model.safetensors")
     lab.check(trained)
     assert load_file(lab.output / "2_Dense" / "model.safetensors")["linear.weight"].unique().tolist() == [2.0]
@@ -222,6 +341,10 @@ def test_the_config_of_another_base(lab, trained):
         ("args.json", json.dumps({"rope_scaling": "linear", "max_model_len": 256}), LINEAR),
         ("training_args.yaml", "rope_scaling: yarn\ncutoff_len: 200\n", YARN),
         ("llamaboard_config.yaml", "top.rope_scaling: linear\ntrain.cutoff_len: 256\n", LINEAR),
+        ("sft_args.json", json.dumps({"sft_type": "lora", "rope_scaling": "linear", "max_length": 256}), LINEAR),
+        ("run.yml", AXOLOTL, LINEAR),
+        ("README.md", f"<summary>See axolotl config</summary>\n\n```yaml\n{AXOLOTL}\n```", LINEAR),
+        ("sft.yaml", FACTORY + "model_name_or_path: org/Base\ndo_train: true", LINEAR),
     ],
 )
 def test_scaling_in_the_trainers_own_record(lab, trained, name, text, rope):
@@ -241,8 +364,17 @@ def test_the_context_that_unsloth_stretched(lab, trained):
     with pytest.warns(ConversionWarning, match="scaled linearly"):
         lab.check(model)
     edit_config(lab.base, "tokenizer_config.json", model_max_length=256)  # as Qwen's is released
-    with pytest.warns(ConversionWarning, match="left as in the base"):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", ConversionWarning)
         assert lab.merged().config["rope_parameters"]["rope_type"] == "default"
+
+
+def test_a_saved_config_wins_over_unsloths_tokenizer_length(lab, trained):
+    for name in ("config.json", "tokenizer_config.json"):
+        shutil.copy(lab.base / name, lab.adapter)
+    edit_config(lab.adapter, "tokenizer_config.json", model_max_length=256)
+    edit_config(lab.adapter, auto_mapping={"base_model_class": "LlamaForCausalLM", "unsloth_fixed": True})
+    lab.check(trained)
 
 
 def test_a_stopped_run_with_its_tokenizer_above_the_checkpoint(lab, trained):
@@ -264,6 +396,8 @@ def test_a_stopped_run_with_its_tokenizer_above_the_checkpoint(lab, trained):
     [
         ("run/by-name", "run", "run"),
         ("run/checkpoint-4/by-name", "run/checkpoint-4", "run/checkpoint-4/by-name"),
+        ("out/adapter", "out/tokenizer", "out/adapter"),
+        ("out/lora", "out", "out/lora"),
         ("actor/lora_adapter", "actor/huggingface", "actor/lora_adapter"),
     ],
 )

@@ -1,157 +1,169 @@
-"""Changes to the context and the vocabulary that a trainer records only in files of its own."""
+"""A run's own training recipe: the arguments that ms-swift, LLaMA-Factory or Axolotl was started with."""
 
-import math
-from pathlib import Path
-from typing import Any
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import TYPE_CHECKING, Any, Literal
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.contents import Contents
 from qconvert.base.errors import Refusal, refusal
-from qconvert.base.warning import warn
-from qconvert.formats.json_file import parse_object, read_json
+from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.yaml_file import parse_yaml
 from qconvert.inputs.tokenizer import files
-from qconvert.models.rope import FULL, KEYS, read_rope, write_rope
 
-_LENGTH = "max_position_embeddings"
-_ORIGINAL_LENGTH = "original_max_position_embeddings"
-_NO_LIMIT = 10**9  # transformers saves 1e30 for a tokenizer without a length
-_SAVE_CONFIG = "save the trained model's config beside the adapter, with `model.config.save_pretrained`"
+if TYPE_CHECKING:
+    from qconvert.adapters.contents import Contents
 
-# unsloth/models/loader.py gives these to `FastLlamaModel`, which stretches RoPE. Whether Gemma's rotary embedding
-# obeys depends on the release.
-_UNSLOTH_STRETCHES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
-_UNSLOTH_MAY_STRETCH = ("gemma", "gemma2")
-
-
-def apply_records(config: dict[str, Any], base: Path, adapter: Adapter, contents: Contents) -> None:
-    """Edit the language model's config as the trainer did when it loaded the base."""
-    if path := contents.find("args.json"):
-        _apply_swift(config, path)
-    if recorded := _llama_factory_settings(contents):
-        _apply_llama_factory(config, *recorded)
-    _apply_tokenizer_length(config, base, adapter, contents, is_explained=recorded is not None)
+_TEXT_BYTES = 1 << 20
+_SWIFT_FILES = ("args.json", "sft_args.json")  # of ms-swift 3 and later, and of 2
+# Many scripts save an `args.json` too, without these.
+_SWIFT_KEYS = ("swift_version", "sft_type", "tuner_backend", "quant_bits", "new_special_tokens")
+_FACTORY_FILES = ("training_args.yaml", "llamaboard_config.yaml")  # llamafactory/webui/runner.py saves both
+_FACTORY_KEYS = ("stage", "finetuning_type", "cutoff_len", "quantization_bit")
+_FACTORY_OTHER_JOBS = ("do_predict", "do_eval", "export_dir")
+_AXOLOTL_CARD = re.compile(r"See axolotl config</summary>.{0,200}?```yaml\n(.*?)\n```", re.DOTALL)  # axolotl/train.py
+_CACHE_FOLDER = re.compile(r".*models--[\w.-]+?--|[/\\]snapshots[/\\].*")
+# Unsloth loads its own copy of the model that a recipe names, and ModelScope's cache writes `___` for a dot.
+_SPELLING = re.compile(r"^meta-|(-unsloth)?-bnb-4bit$|[\W_]")
 
 
-def new_tokens(contents: Contents) -> list[str]:
+@dataclass(frozen=True)
+class Recipe:
+    trainer: Literal["ms-swift", "LLaMA-Factory", "Axolotl"]
+    path: Path
+    arguments: dict[str, Any]  # as the trainer spells them
+
+
+def recipes_in(folder: Path, adapter: Adapter) -> list[Recipe]:
+    """The one that the trainer saved there, or else those that people copied there and that fit the adapter."""
+    if saved := _swift_arguments(folder) or _factory_arguments(folder) or _axolotl_card(folder / "README.md"):
+        return [saved]
+    paths = [path for path in sorted(folder.glob("*.y*ml")) if os.path.isfile(path)]
+    return [recipe for path in paths if (recipe := _copied_recipe(path, adapter))]
+
+
+def new_tokens(contents: "Contents") -> list[str]:
     """ms-swift saves no tokenizer with an adapter, and adds these whenever it loads one (swift/model/register.py)."""
-    path = contents.find("args.json")
-    tokens = path and read_json(path).get("new_special_tokens")
-    if not tokens:
-        return []
-    if not isinstance(tokens, list) or not all(isinstance(text, str) and text for text in tokens):
-        raise refusal("bad-config", f"`new_special_tokens` in `{path}` is not a list of tokens", "correct the file")
-    return tokens
+    for recipe in contents.recipes:
+        if recipe.trainer == "ms-swift" and (tokens := recipe.arguments.get("new_special_tokens")):
+            if not isinstance(tokens, list) or not all(isinstance(text, str) and text for text in tokens):
+                message = f"`new_special_tokens` in `{recipe.path}` is not a list of tokens"
+                raise refusal("bad-config", message, "correct the file")
+            return tokens
+    return []
 
 
-def is_ppo(contents: Contents) -> bool:
+def is_ppo(contents: "Contents") -> bool:
     """LLaMA-Factory saves PPO's critic as it does a reward model's head, though the result is a chat model."""
-    recorded = _llama_factory_settings(contents)
-    return recorded is not None and str(recorded[1].get("stage")).lower() == "ppo"
+    return {str(recipe.arguments.get("stage")).lower() for recipe in contents.recipes} == {"ppo"}
 
 
-def _apply_swift(config: dict[str, Any], path: Path) -> None:
-    """swift/arguments/base_args/model_args.py completes the scaling before it is saved; early releases did not."""
-    arguments = read_json(path)
-    scaling, length = arguments.get("rope_scaling"), _count(arguments.get("max_model_len"))
-    if isinstance(scaling, str):
-        is_json = scaling.lstrip().startswith("{")
-        scaling = parse_object(scaling, f"`rope_scaling` in `{path}`") if is_json else {"type": scaling}
-    if scaling:
-        settings = read_rope({"rope_scaling": scaling}).get(FULL)
-        if not isinstance(scaling, dict) or settings is None:
-            raise _incomplete(path)
-        if settings["rope_type"] in ("linear", "dynamic", "yarn") and "factor" not in settings:
-            original = _original_length(config)
-            if not (length and original):
-                raise _incomplete(path)
-            settings |= {"factor": float(math.ceil(length / original)), _ORIGINAL_LENGTH: original}
-        _set_scaling(config, settings)
-    if length and _LENGTH in config and (scaling or length > _count(config[_LENGTH])):
-        config[_LENGTH] = length
+def require_template(contents: "Contents") -> None:
+    """Axolotl saves the template that its recipe names with the tokenizer. Without those files, the base's is wrong."""
+    for recipe in contents.recipes:
+        name = recipe.arguments.get("chat_template") or (recipe.arguments.get("chat_template_jinja") and "jinja")
+        is_own = recipe.trainer == "Axolotl" and name and not str(name).startswith("tokenizer_default")
+        if is_own and not any(map(contents.find, (files.CONFIG, files.TEMPLATE, files.PROCESSOR_TEMPLATE))):
+            message = f"`{recipe.path}` says that training used the chat template `{name}`, and no file holds it"
+            hint = f"copy the run's tokenizer beside the adapter, or save the template there as `{files.TEMPLATE}`"
+            raise refusal("tokenizer-missing", message, hint)
 
 
-def _llama_factory_settings(contents: Contents) -> tuple[Path, dict[str, Any]] | None:
-    """Its web interface saves the settings with the run (llamafactory/webui). Users copy their own file there."""
-    for place in reversed(contents.places):
-        for path in files.find(place.folder, ["training_args.yaml", "*.yaml", "*.yml"]).values():
-            text = files.read_text(path)
-            if "cutoff_len" in text or "finetuning_type" in text:
-                stated = parse_yaml(text, refusal("bad-config", f"`{path}` is not valid YAML", "correct the file"))
-                # The web form's own keys are such as `top.rope_scaling`.
-                settings = {str(key).rpartition(".")[2]: value for key, value in stated.items()}
-                if settings.keys() & {"cutoff_len", "stage"}:
-                    return path, settings
+def is_stated(value: object) -> bool:
+    """Command lines and web forms spell an unset option in several ways."""
+    return bool(value) and str(value).lower() not in ("none", "null", "false")
+
+
+def read_start(path: Path) -> str:
+    """The start of a file, in any encoding that an editor saves: the arguments themselves are ASCII."""
+    file = open_input(path)
+    data = file.read(0, min(file.size, _TEXT_BYTES))
+    encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    return data.decode(encoding, "replace").replace("\r\n", "\n")
+
+
+def read_arguments(path: Path) -> dict[str, Any]:
+    """An `args.json`. Empty if it is absent, or is another program's and no JSON object."""
+    if not os.path.isfile(path):
+        return {}
+    try:
+        return read_json(path)
+    except Refusal as refused:
+        if refused.problems[0].check != "bad-json" or _mentions(read_start(path), _SWIFT_KEYS):
+            raise
+        return {}
+
+
+def _swift_arguments(folder: Path) -> Recipe | None:
+    for name in _SWIFT_FILES:
+        arguments = read_arguments(folder / name)
+        # Whoever wrote it, a stated scaling must not be passed over.
+        if arguments.keys() & set(_SWIFT_KEYS) or is_stated(arguments.get("rope_scaling")):
+            return Recipe("ms-swift", folder / name, arguments)
     return None
 
 
-def _apply_llama_factory(config: dict[str, Any], path: Path, settings: dict[str, Any]) -> None:
-    """llamafactory/model/model_utils/rope.py."""
-    kind = str(settings.get("rope_scaling")).lower()
-    original, length = _original_length(config), _count(settings.get("cutoff_len", 2048))
-    if kind == "none" or 0 < length <= original:
-        return
-    if kind not in ("linear", "dynamic", "yarn", "llama3") or not (length and original):
-        raise _incomplete(path)
-    factor = math.ceil(length / original)
-    scaling: dict[str, Any] = {"rope_type": kind, "factor": float(factor)}
-    if kind != "linear":
-        scaling[_ORIGINAL_LENGTH] = original
-    if kind == "llama3":
-        scaling |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    _set_scaling(config, scaling)
-    config[_LENGTH] = original * factor
+def _factory_arguments(folder: Path) -> Recipe | None:
+    for name in _FACTORY_FILES:
+        path = folder / name
+        text = read_start(path) if os.path.isfile(path) else ""
+        if _mentions(text, _FACTORY_KEYS):
+            # The web form's own keys are such as `top.rope_scaling`. Its `eval.` keys are of another job.
+            stated = _parse(text, path)
+            arguments = {re.sub(r"^(top|train)\.", "", str(key)): value for key, value in stated.items()}
+            if arguments.keys() & set(_FACTORY_KEYS):
+                return Recipe("LLaMA-Factory", path, arguments)
+    return None
 
 
-def _apply_tokenizer_length(
-    config: dict[str, Any], base: Path, adapter: Adapter, contents: Contents, is_explained: bool
-) -> None:
-    """Past the base's context, unsloth/models/llama.py scales RoPE linearly. Only the tokenizer's length shows it."""
-    path = contents.find(files.CONFIG)
-    length, native = _tokenizer_length(path), _count(config.get(_LENGTH))
-    if not 0 < native < length < _NO_LIMIT:
-        return
-    found = f"`model_max_length` in `{path}` is {length:,}, and the base's context is {native:,}"
-    mapping = adapter.config.get("auto_mapping")
-    is_unsloth = isinstance(mapping, dict) and bool(mapping.get("unsloth_fixed"))
-    may_be_unsloth = (
-        is_unsloth or (adapter.base or "").startswith("unsloth/") or adapter.config.get("revision") == "unsloth"
-    )
-    may_stretch = may_be_unsloth and config.get("model_type") in (*_UNSLOTH_STRETCHES, *_UNSLOTH_MAY_STRETCH)
-    is_inherited = length == _tokenizer_length(files.find(base, [files.CONFIG]).get(files.CONFIG))
-    if is_inherited or not may_stretch:
-        # LLaMA-Factory raises the length to `cutoff_len` whether or not it scales RoPE (model/patcher.py).
-        is_open = not (is_inherited or is_explained or contents.find("config.json"))
-        if config.keys() & set(KEYS) and (is_open or (is_unsloth and may_stretch)):
-            warn(f"{found}; RoPE is left as in the base. If training scaled it, {_SAVE_CONFIG}")
-    elif read_rope(config).get(FULL, {}).get("rope_type") == "llama3":  # Unsloth keeps this scaling as it is
-        config[_LENGTH] = length
-    elif is_unsloth and config.get("model_type") in _UNSLOTH_STRETCHES:
-        _set_scaling(config, {"rope_type": "linear", "factor": length / native})
-        config[_LENGTH] = length
-        warn(f"{found}, so RoPE is scaled linearly, as Unsloth does. If you gave it a `rope_scaling`, {_SAVE_CONFIG}")
-    else:
-        hint = f"{_SAVE_CONFIG}; if RoPE was not scaled, set `model_max_length` to {native}"
-        raise refusal("context-unknown", f"{found}, so Unsloth may have scaled RoPE in training", hint)
+def _axolotl_card(path: Path) -> Recipe | None:
+    if os.path.isfile(path) and (section := _AXOLOTL_CARD.search(read_start(path))):
+        with suppress(Refusal):  # people edit their model cards
+            return Recipe("Axolotl", path, _parse(section[1], path))
+    return None
 
 
-def _set_scaling(config: dict[str, Any], scaling: dict[str, Any]) -> None:
-    rope = read_rope(config)
-    kept = {key: value for key, value in rope.get(FULL, {}).items() if key in KEYS or key.startswith("mrope")}
-    write_rope(config, rope | {FULL: kept | scaling})
+def _copied_recipe(path: Path, adapter: Adapter) -> Recipe | None:
+    """A project's folder also holds recipes for other models and for inference, and other programs' YAML."""
+    text = read_start(path)
+    if not _mentions(text, ("base_model", "model_name_or_path")):
+        return None
+    try:
+        arguments = _parse(text, path)
+    except Refusal:
+        return None
+    if "adapter" in arguments and _is_base(arguments.get("base_model"), adapter):
+        return Recipe("Axolotl", path, arguments)
+    if _factory_trains(arguments) and _is_base(arguments.get("model_name_or_path"), adapter):
+        return Recipe("LLaMA-Factory", path, arguments)
+    return None
 
 
-def _original_length(config: dict[str, Any]) -> int:
-    return _count(read_rope(config).get(FULL, {}).get(_ORIGINAL_LENGTH)) or _count(config.get(_LENGTH))
+def _factory_trains(arguments: Mapping[str, Any]) -> bool:
+    if "do_train" in arguments:
+        return is_stated(arguments["do_train"]) and not arguments.keys().isdisjoint(_FACTORY_KEYS)
+    # `do_train` may have been given on the command line.
+    return arguments.keys() >= {"stage", "finetuning_type"} and not any(map(arguments.get, _FACTORY_OTHER_JOBS))
 
 
-def _tokenizer_length(path: Path | None) -> int:
-    return _count(read_json(path).get("model_max_length")) if path else 0
+def _is_base(model: object, adapter: Adapter) -> bool:
+    return isinstance(model, str) and (adapter.base is None or _model_name(model) == _model_name(adapter.base))
 
 
-def _count(value: object) -> int:
-    return int(value) if isinstance(value, int | float) and 0 < value < math.inf else 0
+def _model_name(source: str) -> str:
+    """What a hub id has in common with the folders that it is downloaded to."""
+    name = PureWindowsPath(_CACHE_FOLDER.sub("", source[:4096])).name  # knows both separators
+    return _SPELLING.sub("", name.lower())
 
 
-def _incomplete(path: Path) -> Refusal:
-    return refusal("context-unknown", f"`{path}` says that training scaled RoPE, but not how", _SAVE_CONFIG)
+def _mentions(text: str, keys: tuple[str, ...]) -> bool:
+    """Known without parsing, which needs the slow import of PyYAML."""
+    return any(key in text for key in keys)
+
+
+def _parse(text: str, path: Path) -> dict[str, Any]:
+    message = f"`{path}` says how the adapter was trained, and is not valid YAML"
+    return parse_yaml(text, refusal("bad-config", message, "correct the file, or move it out of the folder"))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from qconvert.base import limits
 from qconvert.base.errors import refusal
-from qconvert.formats.json_file import open_input
+from qconvert.formats.json_file import read_bytes
 
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
@@ -24,7 +24,10 @@ VOCABULARY_PARTS = (
 )  # fmt: skip
 CONFIG_FILES = (CONFIG, "special_tokens_map.json", "added_tokens.json")
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
+ALL_FILES = frozenset((*VOCABULARY_FILES, *VOCABULARY_PARTS, *CONFIG_FILES, *TEMPLATE_FILES))
 
+_PLAIN_NAMES = {"vocab.json", "vocab.txt"}  # scripts keep their labels under these too
+_MARKER = re.compile(r"\[UNK\]|<unk>|<\|endoftext\|>")
 _XET_HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -41,15 +44,21 @@ def find_latest(folders: Sequence[Path], patterns: Sequence[str]) -> dict[str, P
     return {name: path for folder in folders for name, path in find(folder, patterns).items()}
 
 
+def holds_vocabulary(folder: Path) -> bool:
+    paths = find(folder, VOCABULARY_FILES)
+    if (
+        not paths
+        or paths.keys() - _PLAIN_NAMES
+        or find(folder, (*VOCABULARY_PARTS, *CONFIG_FILES)).keys() - {"dict.txt"}
+    ):
+        return bool(paths)
+    return any(_MARKER.search(read_text(path)) for path in paths.values())
+
+
 def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:
     """A text file without its BOM, and with line ends as transformers reads them."""
-    file = open_input(path)
-    limits.require_within(file.size, limit, f"the size of `{path}`")
-    content = file.read(0, file.size)
-    if content.endswith(bytes(8)):
-        raise file.unfinished("it ends in zeros")
     try:
-        return io.TextIOWrapper(io.BytesIO(content), "utf-8-sig").read()
+        return io.TextIOWrapper(io.BytesIO(read_bytes(path, limit)), "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise refusal("bad-text", f"`{path}` is not UTF-8 text", "save it again as UTF-8") from error
 

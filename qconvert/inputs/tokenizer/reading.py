@@ -11,6 +11,7 @@ from qconvert.base.errors import Problem, Refusal, fold_names, refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import read_json
+from qconvert.formats.sentencepiece_file import require_whole
 from qconvert.inputs.tokenizer import files, registry
 from qconvert.inputs.tokenizer.chat import chat_markers, read_templates
 from qconvert.inputs.tokenizer.pipelines import added_token, malformed, read_pipeline
@@ -81,6 +82,8 @@ def _assemble(chosen: _TokenizerSet, base: Path, runs: _Runs, config: Mapping[st
         notes.append("the adapter's tokenizer has no chat template: the base's is used")
     conflicts += chosen.conflicts
     paths = chosen.paths | template_paths | files.find_latest(folders, [GENERATION_CONFIG])
+    if "tokenizer.model" in paths:  # beside a tokenizer.json it is only copied
+        require_whole(paths["tokenizer.model"])
     generation = read_json(paths[GENERATION_CONFIG]) if GENERATION_CONFIG in paths else {}
 
     pipeline = chosen.pipeline
@@ -142,8 +145,7 @@ def _trained_set(checkpoint: Checkpoint) -> _TokenizerSet:
 
 def _choose_set(base: Path, runs: _Runs) -> _TokenizerSet:
     """The adapters' tokenizer if they have one. Of several, the last that holds the added tokens of all."""
-    kinds = (*files.VOCABULARY_FILES, *files.CONFIG_FILES)
-    owners = [owning for run in runs if (owning := [folder for folder in run if files.find(folder, kinds)])]
+    owners = [owning for run in runs if (owning := list(filter(_holds_tokenizer, run)))]
     sets = [_read_set([base, *owning]) for owning in owners or [[]]]
     every = {(index, token.text) for candidate in sets for index, token in candidate.added.items()}
     for candidate in reversed(sets):
@@ -153,10 +155,14 @@ def _choose_set(base: Path, runs: _Runs) -> _TokenizerSet:
     raise refusal("tokenizer-conflict", message, "merge only adapters that were trained with the same tokenizer")
 
 
+def _holds_tokenizer(folder: Path) -> bool:
+    return files.holds_vocabulary(folder) or bool(files.find(folder, files.CONFIG_FILES))
+
+
 def _read_set(folders: Sequence[Path]) -> _TokenizerSet:
     """The last folder's. Earlier ones supply the vocabulary or the config if it lacks them."""
     folder = folders[-1]
-    home = next((other for other in reversed(folders) if files.find(other, files.VOCABULARY_FILES)), folders[0])
+    home = next(filter(files.holds_vocabulary, reversed(folders[1:])), folders[0])
     paths = files.find(home, (*files.VOCABULARY_FILES, *files.VOCABULARY_PARTS))
     paths |= files.find_latest(folders, [files.CONFIG]) | files.find(folder, files.CONFIG_FILES)
     settings = read_json(paths[files.CONFIG]) if files.CONFIG in paths else {}
