@@ -7,30 +7,19 @@ This one refuses what llama.cpp's loader refuses.
 import math
 import re
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from qconvert.base.dtypes import BLOCK_TYPES, NUMPY_TYPES, Floats, block_layout
+from qconvert.base.dtypes import NUMPY_TYPES, Floats, block_layout
 from qconvert.base.errors import Refusal, refusal, show_shape
 from qconvert.base.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_within
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core.stored import InputFile, Stored, spans_of
-from qconvert.formats.gguf_values import (
-    ARRAY,
-    DEFAULT_ALIGNMENT,
-    LENGTH,
-    MAGIC,
-    MAX_DIMENSIONS,
-    MAX_NAME_BYTES,
-    NUMBER_TYPES,
-    STRING,
-    TENSOR_TYPES,
-    UINT32,
-    Encoded,
-)
+from qconvert.formats.gguf_values import LENGTH, MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, Encoded, encode
 from qconvert.formats.gguf_writer import part_name
 
 # Gemma 4's vocabulary, the largest in use, has 1.3 million elements. Stacked experts keep tensors to a few thousand.
@@ -40,7 +29,6 @@ MAX_TENSORS = 1 << 17
 MAX_ELEMENTS = 1 << 23  # of all arrays together
 MAX_ALIGNMENT = 1 << 20
 
-_TYPE_NAMES = {code: name for name, code in TENSOR_TYPES.items()}
 _PART_NAME = re.compile(r"(.*)-([0-9]{5})-of-([0-9]{5})\.gguf", re.DOTALL)
 _GET_AGAIN = "download or convert it again"
 
@@ -66,7 +54,7 @@ class GgufTensor(Stored):
             raise refusal("gguf-type", message, "convert the model again, to another type") from error
 
 
-class Metadata(Mapping[str, Any]):
+class Metadata(MutableMapping[str, Any]):
     """Plain Python values, each decoded when first asked for.
 
     `encoded` gives a value's type and length without decoding it, and the writer copies it exactly.
@@ -80,6 +68,14 @@ class Metadata(Mapping[str, Any]):
         if key not in self._decoded:
             self._decoded[key] = self.encoded[key].decode()
         return self._decoded[key]
+
+    def __setitem__(self, key: str, value: Any) -> None:
+        self.encoded[key] = encode(key, value)
+        self._decoded[key] = value
+
+    def __delitem__(self, key: str) -> None:
+        del self.encoded[key]
+        self._decoded.pop(key, None)
 
     def __contains__(self, key: object) -> bool:
         return key in self.encoded
@@ -125,7 +121,8 @@ def read_gguf(path: Path) -> Gguf:
         part = given if number == index else _read_file(other)
         if _split_keys(part)[:2] != (number, count) or not tensors.keys().isdisjoint(part.tensors):
             raise refusal("gguf-split", f"`{other}` does not belong with the other parts", _GET_AGAIN)
-        first = first if number else part
+        if number == 0:
+            first = part
         files += part.files
         tensors |= part.tensors
         require_within(len(tensors), MAX_TENSORS, f"the number of tensors in `{path}`")
@@ -181,9 +178,11 @@ def _read_file(path: Path) -> Gguf:
 
 
 def _alignment(path: Path, value: Encoded | None) -> int:
+    from gguf.constants import GGUF_DEFAULT_ALIGNMENT
+
     if value is None:
-        return DEFAULT_ALIGNMENT
-    alignment: int = value.decode() if (value.type, value.count) == (UINT32, None) else 0
+        return GGUF_DEFAULT_ALIGNMENT
+    alignment: int = value.decode() if value.type_name == "uint32" else 0
     if alignment.bit_count() != 1:
         raise _damaged(path, "`general.alignment` is not a power of two in a uint32")
     require_within(alignment, MAX_ALIGNMENT, f"the alignment of `{path}`")
@@ -194,7 +193,8 @@ class _Header:
     """A cursor over the start of a file. Nothing says how long a header is, so more is read as it is needed."""
 
     def __init__(self, file: InputFile) -> None:
-        self._file, self._path = file, file.path
+        self._file = file
+        self._path = file.path
         self._data = bytearray()
         self._elements = 0
         self.position = 0
@@ -216,20 +216,25 @@ class _Header:
             raise _damaged(self._path, f"the name at byte {self.position - length} is not UTF-8") from error
 
     def value(self, key: str) -> Encoded:
-        (code,), count = self.unpack("<I"), None
-        if code == ARRAY:
+        from gguf.constants import GGUFValueType
+
+        (code,) = self.unpack("<I")
+        count = None
+        if code == GGUFValueType.ARRAY:
             code, count = self.unpack("<IQ")
             self._elements += count
             require_within(self._elements, MAX_ELEMENTS, f"the length of the arrays up to `{key}` in `{self._path}`")
-        items = 1 if count is None else count
-        if code == STRING:
-            return Encoded(code, count, self._strings(items))
-        if code not in NUMBER_TYPES:
-            what = "nests arrays" if code == ARRAY else f"has the unknown type {code}"
+        if code == GGUFValueType.ARRAY or code > max(GGUFValueType):
+            what = "nests arrays" if code == GGUFValueType.ARRAY else f"has the unknown type {code}"
             raise _damaged(self._path, f"`{key}` {what}")
-        return Encoded(code, count, self.take(items * NUMBER_TYPES[code].itemsize))
+        kind = GGUFValueType(code).name.lower()
+        items = 1 if count is None else count
+        data = self._strings(items) if kind == "string" else self.take(items * np.dtype(kind).itemsize)
+        return Encoded(kind, count, data)
 
     def tensor_record(self) -> tuple[str, tuple[int, ...], str, int]:
+        from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
+
         name = self.name("a tensor's name", MAX_NAME_BYTES)
         (rank,) = self.unpack("<I")
         require_within(rank, MAX_DIMENSIONS, f"the number of axes of `{name}` in `{self._path}`")
@@ -237,10 +242,10 @@ class _Header:
         shape = tuple(reversed(sizes))
         require_within(math.prod(shape[-1:]), ROW, f"the row length of `{name}` in `{self._path}`")
         require_within(math.prod(filter(None, shape)), VALUES, f"the size of `{name}` in `{self._path}`")
-        if code not in _TYPE_NAMES:
+        if code not in GGML_QUANT_SIZES:
             message = f"`{name}` in `{self._path}` has the unknown tensor type {code}"
             raise refusal("gguf-type", message, "the file is damaged, or its type is newer than this qconvert")
-        dtype = _TYPE_NAMES[code]
+        dtype = GGMLQuantizationType(code).name
         if math.prod(shape[-1:]) % block_layout(dtype)[0]:
             raise _damaged(self._path, f"the rows of `{name}` ({show_shape(shape)}) are not whole {dtype} blocks")
         return name, shape, dtype, offset
@@ -248,7 +253,8 @@ class _Header:
     def _strings(self, count: int) -> bytes:
         """Step over `count` strings without decoding them."""
         begin = position = self.position
-        data, unpack, last = self._data, LENGTH.unpack_from, len(self._data) - 8
+        data, unpack = self._data, LENGTH.unpack_from  # as locals, for a million rounds
+        last = len(data) - 8
         for _ in range(count):
             if position > last:
                 self._load(position + 8)

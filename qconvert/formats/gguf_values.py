@@ -1,7 +1,6 @@
-"""GGUF's type codes, and metadata values to and from their bytes.
+"""GGUF's metadata values, to and from their bytes. The `gguf` package spends seconds on a large vocabulary.
 
-The `gguf` package has these too, but importing it takes longer than planning a conversion, and it spends
-seconds on a large vocabulary. The tests hold this module to that package.
+The reader and the writer import that package's constants only where they need them, since `merge` loads both.
 """
 
 import struct
@@ -14,22 +13,8 @@ import numpy as np
 from qconvert.base.errors import refusal
 
 MAGIC = b"GGUF"
-DEFAULT_ALIGNMENT = 32
 MAX_DIMENSIONS = 4
 MAX_NAME_BYTES = 63  # ggml keeps a tensor's name in 64 bytes, the last of them zero
-
-TENSOR_TYPES = {
-    "F32": 0, "F16": 1, "Q4_0": 2, "Q4_1": 3, "Q5_0": 6, "Q5_1": 7, "Q8_0": 8, "Q8_1": 9,
-    "Q2_K": 10, "Q3_K": 11, "Q4_K": 12, "Q5_K": 13, "Q6_K": 14, "Q8_K": 15,
-    "IQ2_XXS": 16, "IQ2_XS": 17, "IQ3_XXS": 18, "IQ1_S": 19, "IQ4_NL": 20, "IQ3_S": 21, "IQ2_S": 22, "IQ4_XS": 23,
-    "I8": 24, "I16": 25, "I32": 26, "I64": 27, "F64": 28, "IQ1_M": 29, "BF16": 30,
-    "TQ1_0": 34, "TQ2_0": 35, "MXFP4": 39, "NVFP4": 40, "Q1_0": 41,
-}  # fmt: skip
-
-UINT32, STRING, ARRAY = 4, 8, 9
-_NUMBERS = {0: "u1", 1: "i1", 2: "<u2", 3: "<i2", 4: "<u4", 5: "<i4", 6: "<f4", 7: "?", 10: "<u8", 11: "<i8", 12: "<f8"}
-NUMBER_TYPES: dict[int, np.dtype[Any]] = {code: np.dtype(name) for code, name in _NUMBERS.items()}
-_NUMBER_CODES = {dtype: code for code, dtype in NUMBER_TYPES.items()}
 
 LENGTH = struct.Struct("<Q")  # comes before each string
 _BATCH = 2048  # `join` takes 80 bytes for each part, which would be 80 MB for Gemma's merges at once
@@ -39,22 +24,23 @@ _BATCH = 2048  # `join` takes 80 bytes for each part, which would be 80 MB for G
 class Encoded:
     """A metadata value as a file holds it."""
 
-    type: int  # of the value, or of each element of an array
+    type: str  # of the value or of each element, as both `GGUFValueType` and numpy name it: `uint32`, or `string`
     count: int | None  # None unless it is an array
     data: bytes
 
     @property
     def type_name(self) -> str:
         """Such as `uint32`, `string` or `array of float32`."""
-        name = "string" if self.type == STRING else NUMBER_TYPES[self.type].name
-        return name if self.count is None else f"array of {name}"
+        return self.type if self.count is None else f"array of {self.type}"
 
     def decode(self) -> Any:
         """The plain Python value. Bytes that are not UTF-8 become U+FFFD."""
-        if self.type != STRING:
-            values = np.frombuffer(self.data, NUMBER_TYPES[self.type]).tolist()
+        if self.type != "string":
+            values = np.frombuffer(self.data, self.type).tolist()
         else:
-            values, data, end, unpack = [], self.data, 0, LENGTH.unpack_from
+            values = []
+            data, unpack = self.data, LENGTH.unpack_from  # as locals, for a million rounds
+            end = 0
             while end < len(data):
                 begin = end + 8
                 end = begin + unpack(data, end)[0]
@@ -76,13 +62,13 @@ def encode(key: str, value: Any) -> Encoded:
         if isinstance(value, np.ndarray | np.number):
             numbers = np.asarray(value)
         elif not items or isinstance(items[0], str):
-            return Encoded(STRING, count, pack_strings(items))
+            return Encoded("string", count, pack_strings(items))
         else:
             numbers = _narrowed(np.array(items), np.int32 if is_array else np.uint32)
     except (UnicodeEncodeError, OverflowError, TypeError) as error:
         message = f"the value for `{key}` cannot be stored in a GGUF: {error}"
         raise refusal("gguf-value", message, "correct it in the model's config or tokenizer files") from error
-    return Encoded(_NUMBER_CODES[numbers.dtype], count, numbers.tobytes())
+    return Encoded(numbers.dtype.name, count, numbers.tobytes())
 
 
 def pack_strings(strings: Sequence[str]) -> bytes:
@@ -90,7 +76,8 @@ def pack_strings(strings: Sequence[str]) -> bytes:
     for start in range(0, len(strings), _BATCH):
         texts = list(map(str.encode, strings[start : start + _BATCH]))
         parts = texts * 2
-        parts[::2], parts[1::2] = map(LENGTH.pack, map(len, texts)), texts
+        parts[::2] = map(LENGTH.pack, map(len, texts))
+        parts[1::2] = texts
         batches.append(b"".join(parts))
     return b"".join(batches)
 

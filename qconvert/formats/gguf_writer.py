@@ -14,30 +14,19 @@ import numpy as np
 from qconvert.base.errors import refusal, show_shape
 from qconvert.base.limits import SHARDS
 from qconvert.core.plan import Entry, WeightFile
-from qconvert.formats.gguf_values import (
-    ARRAY,
-    DEFAULT_ALIGNMENT,
-    MAGIC,
-    MAX_DIMENSIONS,
-    MAX_NAME_BYTES,
-    TENSOR_TYPES,
-    encode,
-    pack_strings,
-)
+from qconvert.formats.gguf_values import MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, encode, pack_strings
 
 RECORD_KEY = "qconvert.output"  # added last, by publish/record.py
 
-_VERSION = 3
 _RECORD_BYTES = 96  # of that key and its value, in a model that is no bundle
 _SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 @dataclass(frozen=True, eq=False)
 class GgufFile(WeightFile):
-    """With what its header was made from."""
+    """With the metadata that its header was made from."""
 
     metadata: Mapping[str, Any] = field(default_factory=dict)
-    alignment: int = DEFAULT_ALIGNMENT
 
 
 def weight_file(name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "") -> WeightFile:
@@ -53,9 +42,9 @@ def weight_files(
     A tensor is never cut, so one that is too large has a part to itself.
     """
     encoded = {key: encode(key, value) for key, value in metadata.items() if key not in _SPLIT_KEYS}
-    alignment = encoded["general.alignment"].decode() if "general.alignment" in encoded else DEFAULT_ALIGNMENT
+    alignment = _alignment(encoded)
     padded = [replace(entry, padding=-entry.nbytes % alignment) for entry in entries]
-    whole = GgufFile(name, _header(encoded, padded, alignment), padded, variant, encoded, alignment)
+    whole = GgufFile(name, _header(encoded, padded), padded, variant, encoded)
     room = _RECORD_BYTES + alignment
     if max_size is None or whole.nbytes + room <= max_size:
         return [whole]
@@ -67,15 +56,15 @@ def weight_files(
         split = dict(zip(_SPLIT_KEYS, (np.uint16(index), np.uint16(count), np.int32(len(padded))), strict=True))
         keys = {**(others if index else encoded), **split}
         own_name = part_name(name.removesuffix(".gguf"), index, count)
-        return GgufFile(own_name, _header(keys, group, alignment), group, variant, keys, alignment)
+        return GgufFile(own_name, _header(keys, group), group, variant, keys)
 
     groups: list[list[Entry]] = [[]]
-    size, later_header = len(part(0, 1, []).header) + room, len(part(1, 1, []).header) + room
+    size = len(part(0, 1, []).header) + room
     for entry in padded:
         cost = len(_tensor_record(entry, 0)) + entry.nbytes + entry.padding
         if groups[-1] and size + cost > max_size:
             groups.append([])
-            size = later_header
+            size = len(part(1, 1, []).header) + room
         groups[-1].append(entry)
         size += cost
     if (count := len(groups)) == 1:
@@ -88,31 +77,44 @@ def weight_files(
 
 def with_first_key(file: GgufFile, key: str, text: str) -> GgufFile:
     metadata = {key: text} | {other: value for other, value in file.metadata.items() if other != key}
-    return replace(file, header=_header(metadata, file.entries, file.alignment), metadata=metadata)
+    return replace(file, header=_header(metadata, file.entries), metadata=metadata)
 
 
 def part_name(stem: str, index: int, count: int) -> str:
     return f"{stem}-{index + 1:05d}-of-{count:05d}.gguf"
 
 
-def _header(metadata: Mapping[str, Any], entries: Sequence[Entry], alignment: int) -> bytes:
-    parts = [MAGIC, struct.pack("<IQQ", _VERSION, len(entries), len(metadata))]
+def _alignment(metadata: Mapping[str, Any]) -> int:
+    from gguf.constants import GGUF_DEFAULT_ALIGNMENT, Keys
+
+    key = Keys.General.ALIGNMENT
+    return int(encode(key, metadata.get(key, GGUF_DEFAULT_ALIGNMENT)).decode())
+
+
+def _header(metadata: Mapping[str, Any], entries: Sequence[Entry]) -> bytes:
+    from gguf.constants import GGUF_VERSION, GGUFValueType
+
+    parts = [MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(entries), len(metadata))]
     for key, plain in metadata.items():
         value = encode(key, plain)
+        code = GGUFValueType[value.type.upper()]
         if value.count is None:
-            parts += [pack_strings([key]), struct.pack("<I", value.type), value.data]
+            parts += [pack_strings([key]), struct.pack("<I", code), value.data]
         else:
-            parts += [pack_strings([key]), struct.pack("<IIQ", ARRAY, value.type, value.count), value.data]
+            parts += [pack_strings([key]), struct.pack("<IIQ", GGUFValueType.ARRAY, code, value.count), value.data]
     offset = 0
     for entry in entries:
         parts.append(_tensor_record(entry, offset))
         offset += entry.nbytes + entry.padding
-    parts.append(bytes(-sum(map(len, parts)) % alignment))
+    parts.append(bytes(-sum(map(len, parts)) % _alignment(metadata)))
     return b"".join(parts)
 
 
 def _tensor_record(entry: Entry, offset: int) -> bytes:
-    name, shape = entry.name.encode(), entry.tensor.shape
+    from gguf.constants import GGMLQuantizationType
+
+    name = entry.name.encode()
+    shape = entry.tensor.shape
     if len(name) > MAX_NAME_BYTES or len(shape) > MAX_DIMENSIONS:
         raise refusal(
             "gguf-tensor",
@@ -122,4 +124,4 @@ def _tensor_record(entry: Entry, offset: int) -> bytes:
             found=f"{len(name)} bytes and {show_shape(shape)}",
         )
     layout = f"<Q{len(name)}sI{len(shape)}QIQ"
-    return struct.pack(layout, len(name), name, len(shape), *reversed(shape), TENSOR_TYPES[entry.type], offset)
+    return struct.pack(layout, len(name), name, len(shape), *reversed(shape), GGMLQuantizationType[entry.type], offset)

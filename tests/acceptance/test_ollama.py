@@ -50,7 +50,7 @@ def test_ollama_differs_from_a_released_template_only_if_the_user_is_told(server
     for path in sorted((llama_source() / "models" / "templates").glob("*.jinja")):
         templates = {"default": path.read_text("utf-8")}
         try:
-            chosen = chat.choose(templates, chat.Settings(), chat.Vocabulary(TOKENS, False, []), "llama")
+            chosen = chat.choose(templates, chat.BundleOptions(), chat.PromptTokens(TOKENS, False, []), "llama")
         except Refusal:
             refused.append(path.stem)
             continue

@@ -386,3 +386,14 @@ def test_a_gguf_with_pooling_is_bundled_for_embedding_and_keeps_its_end_token(se
     assert answer["prompt_eval_count"] == len(Tokenizer.from_file(str(BASE / "tokenizer.json")).encode("ferry")) + 1
     with pytest.raises(Refusal, match="takes no system prompt"):
         bundle(tmp_path, pooled, system="Be brief.", force=True)
+
+
+def test_create_refuses_an_embedding_gguf_only_where_that_release_would_pool_it_wrongly(mock, tmp_path):
+    plain = qconvert.gguf(BASE, output=tmp_path / "model.gguf", outtype="f32").output
+    by_mean = with_metadata(tmp_path, plain, {"llama.pooling_type": 1})
+    assert qconvert.ollama(by_mean, create="vectors", dry_run=True).warnings == []
+    mock.answers["version"] = (200, '{"version": "0.24.0"}')
+    with pytest.raises(Refusal, match="pools every `llama` model by its last token"):
+        qconvert.ollama(by_mean, create="vectors", dry_run=True)
+    bert = with_metadata(tmp_path, plain, {"general.architecture": "bert", "bert.pooling_type": 1})
+    assert qconvert.ollama(bert, create="vectors", dry_run=True).warnings == []

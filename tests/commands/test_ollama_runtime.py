@@ -130,6 +130,20 @@ def test_longrope_on_llama_runs_long_texts_with_the_long_factors_if_the_bundle_i
     assert server.distances(server.create("longrope", bundle), tiny.PROMPT, len(logits), logits)[0] < 0.02
 
 
+def test_a_longrope_bundles_gguf_keeps_to_the_lengths_of_its_one_table(tmp_path):
+    source, _ = longrope_llama(tmp_path, 512)
+    short = Path(qconvert.ollama(source, output=tmp_path / "short").output) / "model.gguf"
+    long = Path(qconvert.ollama(source, output=tmp_path / "long", parameters={"num_ctx": 2048}).output) / "model.gguf"
+    again = Path(qconvert.ollama(short, output=tmp_path / "again").output)
+    assert modelfile.values(modelfile.read(again / "Modelfile"), "PARAMETER", "num_ctx") == ["512"]
+    for path, fitting, other in ((short, 512, 513), (long, 513, 512)):
+        assert qconvert.ollama(path, parameters={"num_ctx": fitting}, dry_run=True).warnings == []
+        with pytest.raises(qconvert.Refusal, match=f"only LongRoPE's table .* `num_ctx` is {other}"):
+            qconvert.ollama(path, parameters={"num_ctx": other}, dry_run=True)
+    with pytest.warns(ConversionWarning, match="more than 512 tokens"):
+        qconvert.ollama(long, dry_run=True)
+
+
 @pytest.mark.parametrize(("word", "token_type"), [("<|endoftext|>", CONTROL), ("<|eot_id|>", NORMAL)])
 def test_a_bundle_of_a_gguf_stops_where_llama_cpp_does(word, token_type, server, tmp_path):
     path = parrot(tmp_path, word, token_type, {})

@@ -168,6 +168,8 @@ def test_what_only_llama_server_computes_is_refused_for_ollama(kind, mode, confi
         path = convert(folder)
     assert relative_error(llama_vectors(path, TEXTS), vectors(load(folder), folder, mode)) < EXACT
     assert refused(qconvert.ollama, folder).check == "ollama-pooling"
+    with pytest.warns(ConversionWarning, match="Ollama before 0.30"):
+        qconvert.ollama(path, dry_run=True)
 
 
 def test_an_embedding_model_needs_no_language_head_and_no_stop_token(tmp_path):

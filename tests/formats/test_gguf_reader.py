@@ -11,7 +11,6 @@ from hypothesis import strategies as st
 from qconvert.base.errors import Refusal
 from qconvert.base.limits import HEADER_BYTES
 from qconvert.formats.gguf_reader import is_gguf, read_gguf
-from qconvert.formats.gguf_values import TENSOR_TYPES
 from qconvert.formats.gguf_writer import weight_file
 from tests.support.ggufs import write_hollow, write_with_package
 
@@ -58,7 +57,9 @@ def test_every_value_type_is_read_and_copied_exactly(tmp_path):
     assert weight_file("b.gguf", [], read.encoded).header == path.read_bytes()
 
 
-@pytest.mark.parametrize("dtype", sorted(TENSOR_TYPES.keys() - {"I8", "I16", "I32", "I64", "F64"}))
+@pytest.mark.parametrize(
+    "dtype", sorted(gguf.GGMLQuantizationType.__members__.keys() - {"I8", "I16", "I32", "I64", "F64"})
+)
 def test_rows_decode_as_in_the_gguf_package(tmp_path, dtype):
     kind = gguf.GGMLQuantizationType[dtype]
     values, size = gguf.GGML_QUANT_SIZES[kind]

@@ -1,4 +1,3 @@
-import gguf
 import numpy as np
 import pytest
 from gguf import GGUFValueType as Type
@@ -9,7 +8,6 @@ from qconvert.base.errors import Refusal
 from qconvert.core.plan import Entry
 from qconvert.core.views import constant, zeros
 from qconvert.formats.gguf_reader import read_gguf
-from qconvert.formats.gguf_values import NUMBER_TYPES, TENSOR_TYPES
 from qconvert.formats.gguf_writer import weight_file, weight_files
 from tests.support.ggufs import package_values, write_floats, write_with_package
 from tests.support.references import llama_source, run_llama
@@ -24,11 +22,6 @@ def counting(*shapes):
 
 def entries(arrays):
     return [Entry(name, constant(array), "F32") for name, array in arrays.items()]
-
-
-def test_type_codes_are_the_gguf_packages():
-    assert {name: gguf.GGMLQuantizationType[name].value for name in TENSOR_TYPES} == TENSOR_TYPES
-    assert {code: np.dtype(kind) for code, kind in gguf.GGUFReader.gguf_scalar_to_np.items()} == NUMBER_TYPES
 
 
 @pytest.mark.parametrize("alignment", [32, 8, 256])

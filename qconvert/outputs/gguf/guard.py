@@ -8,9 +8,8 @@ from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
 from qconvert.inputs.tokenizer.registry import BYTE_LEVEL, MERGED_PIECES
 from qconvert.models.registry import ARCHITECTURES
+from qconvert.outputs.gguf.keys import ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS
 from qconvert.outputs.gguf.loader import Dimensions, Shape
-
-TOKENS = "tokenizer.ggml.tokens"
 
 _CONVERT = "convert it again from its folder with `qconvert gguf`"
 _NORM = re.compile(r"[._](norm(_\d)?|ln\d?)\.(weight|bias)$")
@@ -24,7 +23,7 @@ def role(model: Gguf) -> str:
     """`model`, `vocabulary`, `projector`, `adapter` or `imatrix`."""
     if (stated := model.metadata.get("general.type")) in ("adapter", "imatrix"):
         return str(stated)
-    if model.metadata.get("general.architecture") == "clip":
+    if model.metadata.get(ARCHITECTURE) == "clip":
         return "projector"
     return "vocabulary" if not model.tensors and TOKENS in model.metadata else "model"
 
@@ -45,8 +44,8 @@ def check(model: Gguf) -> list[Problem]:
 
 def _required_keys(model: Gguf, kind: str) -> dict[str, tuple[str, ...]]:
     """Each with the types that the loader takes; none if it takes several."""
-    keys: dict[str, tuple[str, ...]] = {"general.architecture": _TEXT}
-    architecture = model.metadata.get("general.architecture")
+    keys: dict[str, tuple[str, ...]] = {ARCHITECTURE: _TEXT}
+    architecture = model.metadata.get(ARCHITECTURE)
     if kind == "adapter":
         return keys | {"adapter.type": _TEXT}
     if kind == "projector" or not isinstance(architecture, str):
@@ -99,7 +98,7 @@ def _vocabulary(model: Gguf) -> Iterator[Problem]:
     metadata = model.metadata
     if TOKENS not in metadata or not (count := metadata.encoded[TOKENS].count):
         return
-    for key in ("tokenizer.ggml.token_type", "tokenizer.ggml.scores"):
+    for key in (TOKEN_TYPES, SCORES):
         if key in metadata and (found := metadata.encoded[key].count or 0) < count:
             yield Problem("vocabulary-size", f"`{key}` is too short", _CONVERT, "error", f"{count:,}", f"{found:,}")
     for key in (f"tokenizer.ggml.{name}_token_id" for name in _SPECIAL_TOKENS):
@@ -107,7 +106,7 @@ def _vocabulary(model: Gguf) -> Iterator[Problem]:
             message, symptom = f"`{key}` names no token", "bad special token"
             yield Problem("token-id", message, _CONVERT, "warning", f"under {count:,}", f"{token:,}", symptom)
     embedding = model.tensors.get("token_embd.weight")
-    if embedding and embedding.rows != count and str(metadata.get("general.architecture")) in ARCHITECTURES:
+    if embedding and embedding.rows != count and str(metadata.get(ARCHITECTURE)) in ARCHITECTURES:
         check = "tokens-exceed-rows" if count > embedding.rows else "vocabulary-size"
         message = "the embedding does not have one row for each token"
         symptom = "check_tensor_dims: tensor 'token_embd.weight' has wrong shape"
@@ -130,13 +129,13 @@ def _tensors(model: Gguf) -> Iterator[Problem]:
     drafts = range(dimensions.blocks - dimensions.count("nextn_predict_layers"), dimensions.blocks)
     if absent := [name for name in expected if name not in model.tensors]:
         symptom = f"missing tensor '{absent[0]}'"
-        if drafts and _block(absent[0]) in drafts:
+        if drafts and block_of(absent[0]) in drafts:
             message = "`block_count` includes a multi-token-prediction layer that has no tensors"
             yield Problem("mtp-without-tensors", message, _CONVERT, symptom=symptom)
         else:
             yield Problem("missing-tensor", f"it lacks {fold_names(absent)}", _CONVERT, symptom=symptom)
     yield from _misshapen(model, expected)
-    if extra := [name for name in model.tensors if _block(name) >= dimensions.blocks]:
+    if extra := [name for name in model.tensors if block_of(name) >= dimensions.blocks]:
         message = f"{fold_names(extra)} lie beyond the {dimensions.blocks} blocks that the metadata counts"
         yield Problem("extra-tensor", message, _CONVERT, symptom="done_getting_tensors: wrong number of tensors")
 
@@ -156,5 +155,5 @@ def _fits(found: tuple[int, ...], expected: Shape) -> bool:
     return len(found) == len(expected) and all(want in (None, size) for size, want in zip(found, expected, strict=True))
 
 
-def _block(name: str) -> int:
+def block_of(name: str) -> int:
     return int(match[1]) if (match := _BLOCK.match(name)) else -1

@@ -17,9 +17,7 @@ from qconvert.models.schema import lacking
 from qconvert.models.settings import Settings
 from qconvert.models.task import Kind, Task
 
-MEAN, CLS, LAST, RANK = 1, 2, 3, 4  # `llama_pooling_type`
-
-_POOLING_TYPES = {"mean": MEAN, "cls": CLS, "lasttoken": LAST}
+_POOLING_TYPES = {"mean": "MEAN", "cls": "CLS", "lasttoken": "LAST"}  # as `gguf.PoolingType` names them
 # sentence-transformers once saved a flag for each mode, and now saves `pooling_mode`.
 _MODE_FLAGS = {
     "pooling_mode_cls_token": "cls",
@@ -61,23 +59,26 @@ def backbone(checkpoint: Checkpoint, task: Task) -> Checkpoint:
 
 def add_pooling(checkpoint: Checkpoint, task: Task, architecture: Architecture, model: GgufModel) -> None:
     """Turn the map of `backbone(checkpoint, task)` into that of the whole model."""
+    from gguf.constants import PoolingType
+
     if task.kind is Kind.YES_NO and not architecture.has_rank_head:
         return  # it stays a language model, whose logits give the scores
     _refuse_other_modules(task)
     language_head = model.tensors.pop("output.weight", model.tensors["token_embd.weight"])
+    pooling = pooling_type(task)
+    model.set("pooling_type", PoolingType[pooling].value)
     if task.kind is Kind.EMBEDDING:
-        model.set("pooling_type", pooling_type(task))
         _truncate(task, model)
     else:
         if task.kind is Kind.CLASSIFIER:
             head, rows = _score_rows(checkpoint, language_head.width)
         else:
-            head, rows = language_head, _answer_rows(checkpoint, task, language_head.rows)
-        model.set("pooling_type", RANK)
+            head = language_head
+            rows = _answer_rows(checkpoint, task, language_head.rows)
         model.set("classifier.output_labels", ["yes", "no"])
         model.tensors["cls.output.weight"] = _two_logits(head, rows)
     if not _is_causal(checkpoint, task):
-        _attend_both_ways(architecture, model)
+        _attend_both_ways(architecture, model, pooling)
 
 
 def _refuse_other_modules(task: Task) -> None:
@@ -88,15 +89,14 @@ def _refuse_other_modules(task: Task) -> None:
             raise cannot_write(message, "unsupported-module")
 
 
-def pooling_type(task: Task) -> int:
+def pooling_type(task: Task) -> str:
+    if task.kind is not Kind.EMBEDDING:
+        return "RANK"
     pooling = task.module("Pooling")
     if pooling is None:
         raise cannot_write("`modules.json` has no `Pooling` module, so the model gives no single vector for a text")
-    stated = (
-        pooling.values.get("pooling_mode")
-        or [mode for key, mode in _MODE_FLAGS.items() if pooling.values.get(key)]
-        or "mean"
-    )
+    flagged = [mode for key, mode in _MODE_FLAGS.items() if pooling.values.get(key)]
+    stated = pooling.values.get("pooling_mode") or flagged or "mean"
     modes = [str(mode) for mode in stated] if isinstance(stated, list) else [str(stated)]
     if len(modes) > 1 or modes[0] not in _POOLING_TYPES:
         message = f"`{pooling.file}` pools by {fold_names(modes)}; llama.cpp has one of {fold_names(_POOLING_TYPES)}"
@@ -166,9 +166,9 @@ def _is_causal(checkpoint: Checkpoint, task: Task) -> bool:
     return True
 
 
-def _attend_both_ways(architecture: Architecture, model: GgufModel) -> None:
+def _attend_both_ways(architecture: Architecture, model: GgufModel, pooling: str) -> None:
     # With last-token pooling, llama-server reuses the states of a prefix that an earlier text shared.
-    if model.get("pooling_type") not in (MEAN, CLS):
+    if pooling not in ("MEAN", "CLS"):
         raise cannot_write("`is_causal` is false, which llama.cpp computes only with mean or CLS pooling")
     if not architecture.may_attend_both_ways:
         raise cannot_write(f"`is_causal` is false, which qconvert cannot write for a `{architecture.name}` model")

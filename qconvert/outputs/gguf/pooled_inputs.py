@@ -7,7 +7,7 @@ tokenizer frame it, or renders the chat template with the prompt as the system m
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from qconvert.core.checkpoint import Checkpoint
@@ -15,13 +15,23 @@ from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer import Tokenizer, files
 from qconvert.models.settings import Settings
 from qconvert.models.task import Kind, Task, known_reranker, read_task
-from qconvert.outputs.gguf import framing, pooled
-from qconvert.outputs.gguf.framing import DOCUMENT, QUERY, Frame
+from qconvert.outputs.gguf import pooled
 from qconvert.outputs.gguf.tokenizer_keys import forces_bos
 
+QUERY = "{query}"  # llama-server fills these two in: `format_prompt_rerank` in server-common.cpp
+DOCUMENT = "{document}"
 _TEXT = "{text}"
 _PAIR = (("query", QUERY), ("document", DOCUMENT))
 _MOST_SHOWN = 4  # prompts in a warning; some models have one for each of a hundred benchmarks
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The ids that a tokenizer adds to one text, or to a pair."""
+
+    before: list[int]
+    between: list[int]
+    after: list[int]
 
 
 def input_fields(checkpoint: Checkpoint, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
@@ -36,7 +46,7 @@ def input_fields(checkpoint: Checkpoint, tokenizer: Tokenizer, warnings: list[st
 
 def _embedding_fields(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
     prompts = _prompts(task) | {"": _default_prompt(task)}
-    if _uses_template(task):
+    if "message" in _modalities(task).values:
         forms = {name: _render(task, tokenizer, prompt, [("user", _TEXT)], name) for name, prompt in prompts.items()}
         frame, forms = _split_off_frame(tokenizer, forms)
     else:
@@ -48,24 +58,23 @@ def _embedding_fields(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> 
     if forces_bos(tokenizer) and not frame.before:
         raise pooled.cannot_write("the tokenizer adds no BOS to a text, and llama.cpp always does for this family")
     _warn_of_forms(task, forms, warnings)
-    return framing.frame_fields(frame)
+    return _frame_fields(frame)
 
 
 def _reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
     """With the template by which llama-server joins a query and a document."""
     if not task.modules and (reranker := known_reranker(checkpoint)):
-        return framing.rerank_fields(reranker.prompt)
-    if _uses_template(task) or (not task.modules and _names_pair_roles(tokenizer.chat_template or "")):
+        return _rerank_fields(reranker.prompt)
+    names_roles = all(re.search(f"[\"']{role}[\"']", tokenizer.chat_template or "") for role, _ in _PAIR)
+    if "message" in _modalities(task).values or (names_roles and not task.modules):
         template = _render(task, tokenizer, _default_prompt(task), _PAIR)
         if QUERY not in template or DOCUMENT not in template:
             raise pooled.cannot_write("the chat template drops the `query` or the `document` message of a pair")
-        return framing.rerank_fields(template)
+        return _rerank_fields(template)
     if not task.modules and "sentence_transformers" not in checkpoint.config:
-        warnings.append(
-            "nothing records the form of the classifier's inputs: they are joined as `tokenizer(query, doc)`"
-        )
+        warnings.append("nothing records the classifier's input format: texts are joined as `tokenizer(query, doc)`")
     _warn_of_forms(task, {"query": _default_prompt(task) + _TEXT, "": _TEXT}, warnings)
-    frame = framing.pair_frame(tokenizer)
+    frame = _pair_frame(tokenizer)
     if task.kind is Kind.CLASSIFIER:  # transformers scores the last token that is not padding
         padding = checkpoint.config.get("pad_token_id")
         frame = replace(frame, after=[index for index in frame.after if index != padding])
@@ -75,12 +84,12 @@ def _reranker_fields(checkpoint: Checkpoint, task: Task, tokenizer: Tokenizer, w
 def _pair_fields(tokenizer: Tokenizer, frame: Frame) -> dict[str, Any]:
     """A template is tokenized whole, so it needs a token between the texts. Without one, they are tokenized apart."""
     if not frame.between and not frame.after and len(frame.before) <= 1:
-        return framing.frame_fields(frame)
+        return _frame_fields(frame)
     gaps = (frame.before, frame.between, frame.after)
     if not frame.between or any(index not in tokenizer.added for gap in gaps for index in gap):
         raise pooled.cannot_write("llama.cpp cannot frame a query and a document as this tokenizer frames a pair")
     before, between, after = ("".join(tokenizer.added[index].text for index in gap) for gap in gaps)
-    return framing.rerank_fields(before + QUERY + between + DOCUMENT + after)
+    return _rerank_fields(before + QUERY + between + DOCUMENT + after)
 
 
 def _prompts(task: Task) -> dict[str, str]:
@@ -92,12 +101,8 @@ def _default_prompt(task: Task) -> str:
     return _prompts(task).get(str(task.settings.values.get("default_prompt_name")), "")
 
 
-def _uses_template(task: Task) -> bool:
-    return "message" in task.backbone_settings.section("modality_config", Settings).values
-
-
-def _names_pair_roles(template: str) -> bool:
-    return all(re.search(f"[\"']{role}[\"']", template) for role, _ in _PAIR)
+def _modalities(task: Task) -> Settings:
+    return task.backbone_settings.section("modality_config", Settings)
 
 
 def _processing(task: Task, step: str) -> Settings:
@@ -114,9 +119,7 @@ def _render(task: Task, tokenizer: Tokenizer, prompt: str, turns: Sequence[tuple
         raise pooled.cannot_write("the model passes its texts through a chat template, and its tokenizer has none")
     if purpose in ("query", "document"):
         variables.setdefault("task", purpose)
-    message_format = (
-        task.backbone_settings.section("modality_config", Settings).section("message", Settings).values.get("format")
-    )
+    message_format = _modalities(task).section("message", Settings).values.get("format")
     messages = [
         {"role": role, "content": [{"type": "text", "text": text}] if message_format == "structured" else text}
         for role, text in [("system", prompt), *turns]
@@ -145,7 +148,7 @@ def _split_off_frame(tokenizer: Tokenizer, forms: dict[str, str]) -> tuple[Frame
 def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame:
     if _processing(task, "text").values.get("add_special_tokens") is False:
         return Frame([], [], [])
-    frame = framing.text_frame(tokenizer)
+    frame = _text_frame(tokenizer)
     if frame.after or tokenizer.eos_id is None:
         return frame
     arguments = [task.backbone_settings.section(key, Settings) for key in ("processor_kwargs", "tokenizer_args")]
@@ -161,7 +164,7 @@ def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame
 
 def _check_prompt_is_pooled(task: Task, warnings: list[str]) -> None:
     module = task.module("Pooling")
-    if module is None or module.values.get("include_prompt") is not False or pooled.pooling_type(task) == pooled.LAST:
+    if module is None or module.values.get("include_prompt") is not False or pooled.pooling_type(task) == "LAST":
         return
     cause = f"`include_prompt` is false in `{module.file}`, and llama.cpp pools a prompt's tokens too"
     if any(_prompts(task).values()):
@@ -172,9 +175,7 @@ def _check_prompt_is_pooled(task: Task, warnings: list[str]) -> None:
 def _warn_of_forms(task: Task, forms: dict[str, str], warnings: list[str]) -> None:
     """`forms` has what to send for each prompt's name, and under the empty name what to send for any other text."""
     if task.backbone_settings.values.get("do_lower_case"):
-        warnings.append(
-            "the model was trained on lower-case text, and a GGUF does not change the case: lower it before sending"
-        )
+        warnings.append("the model was trained on lower-case text, and a GGUF keeps the case: lower it before sending")
     named = sorted((name for name in forms if forms[name] != forms[""]), key=lambda name: name not in dict(_PAIR))
     if not named and forms[""] == _TEXT:
         return
@@ -183,3 +184,48 @@ def _warn_of_forms(task: Task, forms: dict[str, str], warnings: list[str]) -> No
     listed = ", ".join(f"{name} as {json.dumps(form, ensure_ascii=False)}" for name, form in shown.items())
     others = f"; `{task.settings.file}` has more prompts" if named[_MOST_SHOWN:] else ""
     warnings.append(f"a GGUF cannot apply prompts or a template to what it embeds or scores, so send {listed}{others}")
+
+
+def _text_frame(tokenizer: Tokenizer) -> Frame:
+    if tokenizer.pipeline and tokenizer.pipeline.frame:
+        before, after = tokenizer.pipeline.frame
+        return Frame(before, [], after)
+    before = [tokenizer.bos_id] if tokenizer.add_bos and tokenizer.bos_id is not None else []
+    after = [tokenizer.eos_id] if tokenizer.add_eos and tokenizer.eos_id is not None else []
+    return Frame(before, [], after)
+
+
+def _pair_frame(tokenizer: Tokenizer) -> Frame:
+    """As the `pair` of a `TemplateProcessing` step says. Without one, each of the two texts is framed alone."""
+    path = tokenizer.files.get("tokenizer.json")
+    whole = (read_json(path).get("post_processor") if path else None) or {}
+    for step in whole.get("processors") or [whole]:
+        match step:
+            case {"type": "TemplateProcessing", "pair": list(parts), "special_tokens": dict(specials)}:
+                gaps: list[list[int]] = [[]]
+                for part in parts:
+                    match part:
+                        case {"Sequence": _}:
+                            gaps.append([])
+                        case {"SpecialToken": {"id": str(name)}} if isinstance(specials.get(name), dict):
+                            gaps[-1] += [index for index in specials[name].get("ids") or () if type(index) is int]
+                if len(gaps) == 3:
+                    return Frame(*gaps)
+    single = _text_frame(tokenizer)
+    return Frame(single.before, single.after + single.before, single.after)
+
+
+def _frame_fields(frame: Frame) -> dict[str, Any]:
+    """For at most one id on each side. What is appended need not be `eos_token`: Qwen3-Embedding's is not."""
+    fields: dict[str, Any] = {"tokenizer.ggml.add_sep_token": False}
+    for role, ids in (("bos", frame.before), ("eos", frame.after)):
+        fields[f"tokenizer.ggml.add_{role}_token"] = bool(ids)
+        if ids:
+            fields[f"tokenizer.ggml.{role}_token_id"] = ids[0]
+    return fields
+
+
+def _rerank_fields(template: str) -> dict[str, Any]:
+    """llama-server adds no token to this template's text."""
+    fields = {"tokenizer.chat_template.rerank": template, "tokenizer.chat_templates": ["rerank"]}
+    return _frame_fields(Frame([], [], [])) | fields

@@ -1,6 +1,10 @@
 """Whether llama-server and Ollama give an embedding model's trained vectors, or a reranker's trained scores."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
+
+from gguf.constants import PoolingType
 
 from qconvert.adapters.trainers.retrieval import trained_for_retrieval
 from qconvert.base.errors import refusal
@@ -9,52 +13,47 @@ from qconvert.core.checkpoint import Checkpoint
 from qconvert.inputs.tokenizer import Tokenizer
 from qconvert.models import anatomy, registry
 from qconvert.models.family import Quirk
-from qconvert.models.gguf_map import GgufModel
 from qconvert.models.task import Kind, Task, as_generator, read_task
-from qconvert.outputs.gguf import mapping, pooled, pooled_inputs
-from qconvert.outputs.gguf.pooling import is_pooled
+from qconvert.outputs.gguf import pooled, pooled_inputs
+from qconvert.outputs.gguf.keys import ARCHITECTURE, has_quirk, is_pooled, stated
 
 
-def for_serving(checkpoint: Checkpoint, model: GgufModel, tokenizer: Tokenizer) -> tuple[GgufModel, Tokenizer]:
-    """The model with the keys that frame its texts, and the tokenizer without chats. A chat model is left as it is."""
+def is_reranker(metadata: Mapping[str, Any]) -> bool:
+    return bool(stated(metadata, "pooling_type") == PoolingType.RANK)
+
+
+def framing_keys(checkpoint: Checkpoint, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
+    """The keys that override the tokenizer's, such as an embedding model's end token. None for a chat model."""
     task = read_task(checkpoint)
     if task is None:
         _warn_of_unknown_pooling(checkpoint)
-        return model, tokenizer
-    if not is_pooled(model.architecture, model.metadata):
-        message = f"llama.cpp has no rank head for a `{model.architecture}` reranker"
+        return {}
+    if not is_pooled(metadata):
+        message = f"llama.cpp has no rank head for a `{metadata[ARCHITECTURE]}` reranker"
         hint = "`qconvert ollama` writes it as a language model, whose log-probabilities give the scores"
         raise refusal("unsupported-pooling", message, hint)
     warnings: list[str] = []
-    fields = pooled_inputs.input_fields(checkpoint, tokenizer, warnings)
+    keys = pooled_inputs.input_fields(checkpoint, tokenizer, warnings)
     for warning in warnings:
         warn(warning)
     if task.kind is Kind.EMBEDDING:
         _warn_of_lengths(task)
-        if fault := _ollama_fault(model):
-            warn(f"serve this file with llama-server: Ollama before 0.30 {fault}")
-    plain = replace(tokenizer, chat_templates={}, add_eos=False, generation={})
-    return replace(model, metadata=model.metadata | fields), plain
+    return keys
 
 
-def for_ollama(checkpoint: Checkpoint) -> Checkpoint:
-    """Refuses a model that Ollama would not run as trained. It has no rank head, and crashes on a file with one."""
+def without_rank_head(checkpoint: Checkpoint) -> Checkpoint:
+    """For Ollama, which has no rank head, and crashes on a file with one."""
     task = read_task(checkpoint)
-    if task is None:
+    if task is None or task.kind is Kind.EMBEDDING:
         return checkpoint
     if task.kind is Kind.CLASSIFIER:
         hint = "`qconvert gguf` writes it for `llama-server --reranking`"
         raise refusal("ollama-pooling", "Ollama cannot run a model with a `score` head", hint)
-    if task.kind is Kind.YES_NO:
-        warn(
-            "Ollama cannot rerank, so this reranker is bundled as a language model: send its prompt with `raw` and "
-            "`logprobs`, and compare the log-probabilities of its two answers"
-        )
-        return as_generator(checkpoint)
-    if fault := _ollama_fault(mapping.language_model(checkpoint)):
-        hint = "`qconvert gguf` writes it for llama-server; for a later Ollama, give that file to `qconvert ollama`"
-        raise refusal("ollama-pooling", f"Ollama before 0.30 {fault}", hint)
-    return checkpoint
+    warn(
+        "Ollama cannot rerank, so this reranker is bundled as a language model: send its prompt with `raw` and "
+        "`logprobs`, and compare the log-probabilities of its two answers"
+    )
+    return as_generator(checkpoint)
 
 
 def refuse_own_pooling(checkpoint: Checkpoint) -> None:
@@ -64,27 +63,28 @@ def refuse_own_pooling(checkpoint: Checkpoint) -> None:
         raise refusal("adapter-only", message, "leave out `--adapter-only` to merge it into a model")
 
 
-def _pooling(checkpoint: Checkpoint) -> Kind | int | None:
+def _pooling(checkpoint: Checkpoint) -> tuple[Kind, str] | None:
     task = read_task(checkpoint)
-    if task is None:
+    return (task.kind, pooled.pooling_type(task)) if task else None
+
+
+def ollama_fault(metadata: Mapping[str, Any]) -> str | None:
+    """Why an earlier Ollama does not give this embedding model's vectors. Only for an architecture that we know."""
+    architecture = metadata[ARCHITECTURE]
+    if not is_pooled(metadata) or is_reranker(metadata) or architecture not in registry.ARCHITECTURES:
         return None
-    return pooled.pooling_type(task) if task.kind is Kind.EMBEDDING else task.kind
-
-
-def _ollama_fault(model: GgufModel) -> str | None:
-    """Completes "Ollama before 0.30 ..."."""
-    architecture = model.architecture
-    keys = {key.removeprefix(f"{architecture}."): value for key, value in model.metadata.items()}
-    pools = registry.has_quirk(architecture, Quirk.OLLAMA_POOLS)
-    if registry.has_quirk(architecture, Quirk.OLLAMA_CANNOT_EMBED):
-        return f"cannot run a `{architecture}` embedding model"
-    if keys.get("attention.causal") is False:
-        return "ignores the model's bidirectional attention, and so gives other vectors"
-    if keys["pooling_type"] != pooled.LAST and not pools:
-        return f"pools every `{architecture}` model by its last token, and so gives other vectors"
-    if pools and keys.get("rope.scaling.factor", 1) != 1:
-        return f"ignores the RoPE scaling of a `{architecture}` embedding model, and so gives other vectors"
-    return None
+    pools = has_quirk(metadata, Quirk.OLLAMA_POOLS)
+    if has_quirk(metadata, Quirk.OLLAMA_CANNOT_EMBED):
+        return f"Ollama before 0.30 cannot run a `{architecture}` embedding model"
+    if stated(metadata, "attention.causal") is False:
+        fault = "ignores the model's bidirectional attention"
+    elif stated(metadata, "pooling_type") != PoolingType.LAST and not pools:
+        fault = f"pools every `{architecture}` model by its last token"
+    elif pools and stated(metadata, "rope.scaling.factor") not in (None, 1):
+        fault = f"ignores the RoPE scaling of a `{architecture}` embedding model"
+    else:
+        return None
+    return f"Ollama before 0.30 {fault}, and so gives other vectors"
 
 
 def _warn_of_lengths(task: Task) -> None:

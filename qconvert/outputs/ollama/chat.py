@@ -5,18 +5,21 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from qconvert.base.errors import refusal
 from qconvert.base.warning import warn
+from qconvert.inputs.location import Source
 from qconvert.inputs.tokenizer.files import read_text
 from qconvert.models import registry
 from qconvert.models.conversation import Jinja
 from qconvert.models.family import Quirk, Renderer
-from qconvert.outputs.ollama import go_template, thinking
+from qconvert.outputs.ollama import go_template, modelfile, parameters, thinking
 from qconvert.outputs.ollama.derive import derive, marker, probe
 from qconvert.outputs.ollama.differences import Difference, differences
-from qconvert.outputs.ollama.layout import HOLE, Layout, decide, outcomes, shared_start, without, words
 from qconvert.outputs.ollama.modelfile import Command
+from qconvert.outputs.ollama.parameters import Parameters
+from qconvert.outputs.ollama.prompt_format import HOLE, PromptFormat, decide, outcomes, shared_start, without, words
 from qconvert.outputs.ollama.thinking import Thinking
 
 _SHORTEST_STOP = 4  # characters; a shorter string is likely to turn up inside an answer
@@ -25,7 +28,7 @@ _TEMPLATE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class PromptTokens:
     """What the prompt depends on in the tokenizer."""
 
     special_tokens: Mapping[str, str]  # the template's variables, such as `bos_token`
@@ -59,17 +62,30 @@ class OwnTemplate:
 
 
 @dataclass(frozen=True)
-class Settings:
+class BundleOptions:
     """What the user has asked of the bundle."""
 
     template: OwnTemplate | None = None
-    has_system: bool = False
     think: bool | None = None  # None: as the template does by default
-    num_ctx: int | None = None
+    system: list[Command] = field(default_factory=list)  # the SYSTEM line, if any
+    parameters: list[Command] = field(default_factory=list)
+
+    @classmethod
+    def parse(
+        cls, system: str | None, given: Parameters | None, template: Source | None, think: bool | None
+    ) -> "BundleOptions":
+        own_template = None if template is None else OwnTemplate.read(Path(template))
+        asked = cls(own_template, think, [Command("SYSTEM", system)] if system else [], parameters.parse(given))
+        modelfile.write(asked.system + asked.parameters)  # text that cannot be carried is refused before any download
+        return asked
+
+    @property
+    def num_ctx(self) -> int | None:
+        return parameters.for_api(self.parameters).get("num_ctx")
 
 
 @dataclass(frozen=True)
-class Chat:
+class ChatSetup:
     commands: list[Command]
     adds_bos: bool  # what the GGUF must say for the prompt to hold as many BOS as in training
     takes_system: bool = True
@@ -77,54 +93,55 @@ class Chat:
     notes: list[str] = field(default_factory=list)
     thinking_tags: tuple[str, ...] = ()
     preamble: str = ""
+    generation: Mapping[str, Any] = field(default_factory=dict)  # the sampling defaults, as transformers names them
 
     def embed(self, templates: Mapping[str, str]) -> dict[str, str]:
         """The Jinja templates as the GGUF must hold them, since Ollama from 0.30 may prefer those to a Go template."""
         return {name: self.preamble + text for name, text in templates.items()}
 
 
-def choose(templates: Mapping[str, str], settings: Settings, vocabulary: Vocabulary, architecture: str) -> Chat:
+def choose(templates: Mapping[str, str], asked: BundleOptions, tokens: PromptTokens, architecture: str) -> ChatSetup:
     """`templates` are the Jinja templates in force, by name."""
-    if settings.template and not settings.template.is_jinja:
-        if settings.think is not None:
+    if asked.template and not asked.template.is_jinja:
+        if asked.think is not None:
             message = "a Go template is used as it is, so `--think` and `--no-think` cannot apply"
             raise refusal("ollama-think", message, "Ollama makes the model think if the template has `.Thinking`")
-        return _from_go(settings.template.text, vocabulary, architecture)
+        return _from_go(asked.template.text, tokens, architecture)
     if "default" in templates:
-        return _from_jinja(Jinja(templates, vocabulary.special_tokens), vocabulary, architecture, settings.think)
-    return _for_completion(vocabulary, architecture, settings)
+        return _from_jinja(Jinja(templates, tokens.special_tokens), tokens, architecture, asked.think)
+    return _for_completion(tokens, architecture, asked)
 
 
-def _for_completion(vocabulary: Vocabulary, architecture: str, settings: Settings) -> Chat:
+def _for_completion(tokens: PromptTokens, architecture: str, asked: BundleOptions) -> ChatSetup:
     note = "the model has no chat template, so the bundle continues the text that it is given"
     if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
         note = (
             f"the model has no chat template, but Ollama wraps every `{architecture}` prompt in chat turns: "
-            f'for plain completion send `"raw": true`, and begin the prompt with `{vocabulary.bos}`'
+            f'for plain completion send `"raw": true`, and begin the prompt with `{tokens.bos}`'
         )
         renderer = registry.architecture(architecture).renderers[0]
-        parser = renderer.parsers[bool(settings.think)]
-        return Chat([Command("RENDERER", renderer.name), Command("PARSER", parser)], False, notes=[note])
-    if settings.think:
+        parser = renderer.parsers[bool(asked.think)]
+        return ChatSetup([Command("RENDERER", renderer.name), Command("PARSER", parser)], False, notes=[note])
+    if asked.think:
         raise refusal("ollama-think", "the model has no chat template to think in", "give one with `--template`")
-    template = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' * settings.has_system + "{{ .Prompt }}"
-    return Chat([Command("TEMPLATE", template)], vocabulary.adds_bos, notes=[note])
+    system = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' if asked.system else ""
+    return ChatSetup([Command("TEMPLATE", system + "{{ .Prompt }}")], tokens.adds_bos, notes=[note])
 
 
-def _from_go(template: str, vocabulary: Vocabulary, architecture: str) -> Chat:
+def _from_go(template: str, tokens: PromptTokens, architecture: str) -> ChatSetup:
     """The user's own Go template, as it is."""
     if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
         raise refusal("ollama-template", f"Ollama ignores TEMPLATE for `{architecture}`", "leave out `--template`")
-    writes_bos = bool(vocabulary.bos) and re.sub(r"\{\{[^{}]*\}\}|\s", "", template).startswith(vocabulary.bos)
+    writes_bos = bool(tokens.bos) and re.sub(r"\{\{[^{}]*\}\}|\s", "", template).startswith(tokens.bos)
     endings = re.findall(r"\.(?:Response|Content)[\s-]*\}\}\s*([^{]*)", template)
-    stops = [token for token in vocabulary.markers if token.strip() and any(e.startswith(token) for e in endings)]
+    stops = [token for token in tokens.markers if token.strip() and any(e.startswith(token) for e in endings)]
     takes_system = bool(re.search(r"\.(System|Messages)\b", template))
-    adds_bos = vocabulary.adds_bos and not writes_bos
+    adds_bos = tokens.adds_bos and not writes_bos
     tags = thinking.tags_of_go(template)
-    return Chat([Command("TEMPLATE", template)], adds_bos, takes_system, stops, thinking_tags=tags)
+    return ChatSetup([Command("TEMPLATE", template)], adds_bos, takes_system, stops, thinking_tags=tags)
 
 
-def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str, think: bool | None) -> Chat:
+def _from_jinja(jinja: Jinja, tokens: PromptTokens, architecture: str, think: bool | None) -> ChatSetup:
     takes_text, takes_parts = (
         marker(0, "user") in (replace(jinja, in_parts=in_parts)(probe("u")) or "").upper() for in_parts in (False, True)
     )
@@ -139,12 +156,12 @@ def _from_jinja(jinja: Jinja, vocabulary: Vocabulary, architecture: str, think: 
     if renderer := _renderer(jinja, architecture, thoughts.is_on):
         chat = _with_renderer(jinja, renderer, thoughts.is_on)
     else:
-        chat = _with_layout(jinja, vocabulary, thoughts)
+        chat = _with_go_template(jinja, tokens, thoughts)
     if thoughts.is_guess:
         notes.append("the chat template does not ask the model to think; if it does so anyway, bundle with `--think`")
     elif thoughts.has_switch and think is None and not thoughts.is_on:
         notes.append("the bundle does not think, as is the chat template's default; `--think` makes one that does")
-    return replace(chat, stops=_stops(jinja, vocabulary), notes=chat.notes + notes, thinking_tags=thoughts.tags)
+    return replace(chat, stops=_stops(jinja, tokens), notes=chat.notes + notes, thinking_tags=thoughts.tags)
 
 
 def _think_modes(thinks: bool) -> tuple[bool, ...]:
@@ -168,7 +185,7 @@ def _renderer(jinja: Jinja, architecture: str, thinks: bool) -> Renderer | None:
     return next((r for r in usable if not any(d.situation.is_common for d in found(r))), None)
 
 
-def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> Chat:
+def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> ChatSetup:
     has_tools = _declares_tools(jinja)  # if not, the renderer's tools are an extra and not a difference
     every = differences(jinja, partial(renderer.prompt, jinja), _think_modes(thinks))
     found = [difference for difference in every if has_tools or not difference.situation.conversation.tools]
@@ -179,23 +196,25 @@ def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> Chat:
             'template: for the trained prompt, send it with `"raw": true` or use llama.cpp'
         )
     # A renderer writes any BOS itself.
-    return Chat([Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])], False, notes=notes)
+    return ChatSetup(
+        [Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])], False, notes=notes
+    )
 
 
-def _with_layout(jinja: Jinja, vocabulary: Vocabulary, thoughts: Thinking) -> Chat:
+def _with_go_template(jinja: Jinja, tokens: PromptTokens, thoughts: Thinking) -> ChatSetup:
     preamble = thinking.switch_off(jinja) if thoughts.has_switch and not thoughts.is_on else ""
     jinja = replace(jinja, templates={name: preamble + text for name, text in jinja.templates.items()})
     toggles_thinking = thoughts.has_switch and thoughts.is_on
-    if not (layout := derive(jinja, toggles_thinking)):
+    if not (form := derive(jinja, toggles_thinking)):
         hint = "give the prompt format as a Go template or as Jinja with `--template FILE`"
         raise refusal("ollama-template", "the chat template does not put a user's message in the prompt", hint)
-    found = list(differences(jinja, layout, (True, False) if toggles_thinking else (None,)))
+    found = list(differences(jinja, form, (True, False) if toggles_thinking else (None,)))
     if common := next((difference for difference in found if difference.situation.is_common), None):
         warn(f"a Go template cannot follow the chat template: {common}")
     notes = _listed(found)
     if jinja(probe("uu")) is not None:
         notes.append("Ollama joins neighbouring messages of one role with a blank line")
-    if layout.tools:
+    if form.tools:
         notes.append(
             "Ollama sorts the arguments of earlier tool calls and a tool's optional parameters by name, "
             "and keeps only the schema keys that it knows"
@@ -206,11 +225,11 @@ def _with_layout(jinja: Jinja, vocabulary: Vocabulary, thoughts: Thinking) -> Ch
             "with tools, while releases from 0.30 run the chat template itself"
         )
     # `apply_chat_template` adds no BOS of its own: the prompt has one exactly if the template writes it.
-    adds_bos = bool(vocabulary.bos) and vocabulary.adds_bos
-    adds_bos = adds_bos and all(text.startswith(vocabulary.bos) for text in outcomes(layout.opening))
-    written = replace(layout, opening=without(layout.opening, vocabulary.bos, "")) if adds_bos else layout
-    template = go_template.write(written, thoughts.tags if thoughts.is_on else None, _call_tag(layout))
-    return Chat([Command("TEMPLATE", template)], adds_bos, layout.fills("system"), notes=notes, preamble=preamble)
+    adds_bos = bool(tokens.bos) and tokens.adds_bos
+    adds_bos = adds_bos and all(text.startswith(tokens.bos) for text in outcomes(form.opening))
+    written = replace(form, opening=without(form.opening, tokens.bos, "")) if adds_bos else form
+    template = go_template.write(written, thoughts.tags if thoughts.is_on else None, _call_tag(form))
+    return ChatSetup([Command("TEMPLATE", template)], adds_bos, form.fills("system"), notes=notes, preamble=preamble)
 
 
 def _declares_tools(jinja: Jinja) -> bool:
@@ -224,24 +243,24 @@ def _listed(found: list[Difference]) -> list[str]:
     return notes
 
 
-def _call_tag(layout: Layout) -> str:
+def _call_tag(form: PromptFormat) -> str:
     """What the model writes before a tool call's JSON. Without one, Ollama takes an answer that begins with `{`."""
-    if not layout.tools:
+    if not form.tools:
         return ""
     facts = frozenset(("after user", "tools", "think", "recent"))
-    asking = words(decide(layout.joints.get("end", ""), facts))
-    calling = words(decide(layout.joints["call"], facts | {"calling"}))
+    asking = words(decide(form.joints.get("end", ""), facts))
+    calling = words(decide(form.joints["call"], facts | {"calling"}))
     written = HOLE.split("".join(calling[shared_start([asking, calling]) :]))[0].partition("{")[0]
     tag = written.rpartition("</think>")[2].strip().partition("\n")[0]
     return tag if tag.isprintable() and '"""' not in tag else ""
 
 
-def _stops(jinja: Jinja, vocabulary: Vocabulary) -> list[str]:
+def _stops(jinja: Jinja, tokens: PromptTokens) -> list[str]:
     """What ends a reply: the first added token and any words before it, or else the way to the next turn."""
     closing = (jinja(probe("ur")) or "").partition(marker(1, "assistant"))[2]
     onward = HOLE.split((jinja(probe("ururu")) or "").partition(marker(1, "assistant"))[2])[0]
     for text in (closing, onward):
-        at, token = min(((text.find(m), m) for m in vocabulary.markers if m.strip() and m in text), default=(None, ""))
+        at, token = min(((text.find(m), m) for m in tokens.markers if m.strip() and m in text), default=(None, ""))
         plain = text[:at].strip()
         if stops := [plain] * (len(plain) >= _SHORTEST_STOP) + [token] * bool(token):
             return stops

@@ -1,4 +1,4 @@
-"""Learn a template's layout from what it does to probe conversations, whose every field is a numbered marker."""
+"""Learn a template's prompt format from what it does to probe conversations, whose every field is a numbered marker."""
 
 import re
 from collections import defaultdict
@@ -7,13 +7,13 @@ from functools import partial
 from itertools import product
 
 from qconvert.models.conversation import BLANKS, TOOLS, Call, Conversation, Jinja, Message, scripted
-from qconvert.outputs.ollama.layout import (
+from qconvert.outputs.ollama.prompt_format import (
     HOLE,
     KINDS,
     Facts,
     Filter,
     JsonStyle,
-    Layout,
+    PromptFormat,
     ToolFormat,
     hole,
     learn,
@@ -71,7 +71,7 @@ def thoughtful_probes() -> list[Conversation]:
     return [probe(script, tools="t" in script, think=True) for script in ("uR", "uCt", "uRu")]
 
 
-def derive(jinja: Jinja, toggles_thinking: bool) -> Layout | None:
+def derive(jinja: Jinja, toggles_thinking: bool) -> PromptFormat | None:
     """None if the template does not show a user's message."""
     tools = _tool_format(jinja)
     thinks = any(marker(1, "thinking") in (jinja(conversation) or "") for conversation in thoughtful_probes())
@@ -87,7 +87,7 @@ def derive(jinja: Jinja, toggles_thinking: bool) -> Layout | None:
     if "user" not in seen.joints:
         return None
     opening = seen.take_opening()
-    return Layout(
+    return PromptFormat(
         opening=learn(opening),
         joints={kind: learn(seen.joints[kind]) for kind in KINDS if kind in seen.joints},
         frames=seen.frames,

@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from qconvert.models.conversation import TOOLS, Conversation, Jinja, scripted
-from qconvert.outputs.ollama.layout import shared_start, words
+from qconvert.outputs.ollama.prompt_format import shared_start, words
 
-# Not the conversations, texts or day that a layout is learnt from, so that one that merely fits those is found out.
+# Not the conversations, texts or day that a prompt format is learnt from, so that one that only fits those shows.
 _CHATS = {
     "u": "a first question",
     "su": "a system prompt",

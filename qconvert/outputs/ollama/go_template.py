@@ -1,4 +1,4 @@
-"""Write a layout as a Go template for Ollama (template/template.go).
+"""Write a prompt format as a Go template for Ollama (template/template.go).
 
 All of the model's text stands in Go string literals, one action to a line. So it cannot end the Modelfile's quotes or
 open an action, and an editor that changes line endings changes no prompt.
@@ -8,12 +8,13 @@ import calendar
 import re
 from collections.abc import Iterable, Iterator
 
-from qconvert.outputs.ollama.layout import (
+from qconvert.outputs.ollama.modelfile import survives
+from qconvert.outputs.ollama.prompt_format import (
     HOLE,
     Filter,
     Fork,
     JsonStyle,
-    Layout,
+    PromptFormat,
     Rule,
     ToolFormat,
     hole,
@@ -22,7 +23,6 @@ from qconvert.outputs.ollama.layout import (
     without,
     words,
 )
-from qconvert.outputs.ollama.modelfile import survives
 
 _CONDITIONS = {
     "system": "$system",
@@ -125,14 +125,14 @@ def literal(text: str) -> str:
     return '"' + "".join(_ESCAPES.get(c) or (c if survives(c) else f"\\U{ord(c):08x}") for c in text) + '"'
 
 
-def write(layout: Layout, thinking_tags: tuple[str, str] | None, call_tag: str) -> str:
+def write(form: PromptFormat, thinking_tags: tuple[str, str] | None, call_tag: str) -> str:
     """Ollama finds its parsers' tags in the template's syntax tree, so they stand in a branch that never runs."""
     tags = ""
     if thinking_tags:
         tags += "{{ range .Messages }}" + "{{ .Thinking }}".join(thinking_tags) + "{{ end }}"
     if call_tag:
         tags += "{{ if .ToolCalls }}" + call_tag + "{{ end }}"
-    writer = _Writer(layout)
+    writer = _Writer(form)
     actions = [*writer.body()]
     actions += [line for name, lines in writer.routines.items() for line in (f'define "{name}"', *lines, "end")]
     return "\n".join(["{{- if false }}" + tags + "{{ end }}"] * bool(tags) + [*_indented(actions)])
@@ -185,14 +185,14 @@ def _date(pattern: str) -> Iterator[str]:
 
 
 class _Writer:
-    def __init__(self, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, form: PromptFormat) -> None:
+        self.form = form
         self.routines: dict[str, list[str]] = {}
 
     def body(self) -> Iterator[str]:
-        layout = self.layout
+        form = self.form
         # Where the template has no place for later system messages, `.System` gathers them into the first.
-        in_place = "system" in layout.shown
+        in_place = "system" in form.shown
         loop = [*self._messages()]
         yield '$system := ""' if in_place else "$system := .System"
         notes = ['if and (eq $i 0) (eq $m.Role "system")', "$system = $m.Content", "end"] * in_place
@@ -202,15 +202,15 @@ class _Writer:
                 notes += update
         if notes:
             yield from ("range $i, $m := .Messages", *notes, "end")
-        yield from self._rule(layout.opening)
+        yield from self._rule(form.opening)
         yield from ('$after := "start"', "range $i, $m := .Messages", *loop, "end")
-        yield from ('if ne $after "assistant"', *self._rule(layout.joints.get("end", "")), "end")
+        yield from ('if ne $after "assistant"', *self._rule(form.joints.get("end", "")), "end")
 
     def _messages(self) -> Iterator[str]:
-        if self.layout.user_first:
+        if self.form.user_first:
             # Ollama drops the oldest messages of a long chat, and so may begin with an answer.
             yield 'if and (eq $after "start") (eq $m.Role "assistant" "tool")'
-            yield from (*self._rule(_given(self.layout.joints["user"], "after start")), '$after = "user"', "end")
+            yield from (*self._rule(_given(self.form.joints["user"], "after start")), '$after = "user"', "end")
         yield from self._piece("system", '(eq $m.Role "system")', "$i")
         yield from self._piece("user", '(eq $m.Role "user")')
         yield from self._piece("thinking", "$m.Thinking")
@@ -220,10 +220,10 @@ class _Writer:
         yield from self._piece("tool", '(eq .Role "tool")')  # the spelling by which Ollama 0.30 knows a tool round trip
 
     def _piece(self, kind: str, *tests: str) -> Iterator[str]:
-        if kind not in self.layout.joints:
+        if kind not in self.form.joints:
             return
-        shown = _condition(self.layout.shown[kind])
-        actions = [*self._rule(self.layout.joints[kind]), *self._text(self.layout.frames[kind], kind)]
+        shown = _condition(self.form.shown[kind])
+        actions = [*self._rule(self.form.joints[kind]), *self._text(self.form.frames[kind], kind)]
         actions.append(f'$after = "{kind}"')
         tests += () if shown == "true" else (shown,)
         yield from (f"if {'and ' * (len(tests) > 1)}{' '.join(tests)}", *actions, "end") if tests else actions
@@ -253,17 +253,17 @@ class _Writer:
                 yield literal(part)
 
     def _hole(self, name: str, kind: str) -> Iterator[str]:
-        layout, fields = self.layout, _VALUES.get(kind, {})
+        form, fields = self.form, _VALUES.get(kind, {})
         if name == "system":
-            yield self._filtered("$system", layout.filters["system"])
+            yield self._filtered("$system", form.filters["system"])
         elif name == "text" and name in fields:
-            yield self._filtered(fields[name], layout.filters[kind])
-        elif name == "tools" and layout.tools:
-            yield from self._declarations(layout.tools)
-        elif name == "arguments" and kind == "call" and layout.tools:
-            yield self._call("json", ["$s := .", *_walk_json(layout.tools.arguments)], "print .Function.Arguments")
-        elif name.startswith("date") and int(name[-1]) < len(layout.date_formats):
-            yield from _date(layout.date_formats[int(name[-1])])
+            yield self._filtered(fields[name], form.filters[kind])
+        elif name == "tools" and form.tools:
+            yield from self._declarations(form.tools)
+        elif name == "arguments" and kind == "call" and form.tools:
+            yield self._call("json", ["$s := .", *_walk_json(form.tools.arguments)], "print .Function.Arguments")
+        elif name.startswith("date") and int(name[-1]) < len(form.date_formats):
+            yield from _date(form.date_formats[int(name[-1])])
         else:  # a field, or the template's own text that only looks like a hole
             yield fields.get(name) or literal(hole(name))
 

@@ -10,13 +10,10 @@ from qconvert.base import limits
 from qconvert.base.errors import Problem, Refusal, fold_names
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.json_file import open_input
-from qconvert.models import registry
 from qconvert.models.family import Quirk
-from qconvert.outputs.gguf import pooling
-from qconvert.outputs.gguf.token_types import TOKENS
+from qconvert.outputs.gguf.keys import ADD_BOS, ARCHITECTURE, TOKENS, has_quirk, is_pooled
 from qconvert.outputs.ollama import adapter_line, modelfile, stops
-
-NAME = "Modelfile"
+from qconvert.outputs.ollama.modelfile import NAME
 
 _MOST_BYTES = 16 << 20
 # Anything else is the name of a model that Ollama has or can pull, such as `llama3.2` or `hf.co/owner/name:Q4_K_M`.
@@ -72,18 +69,14 @@ def read_bundle(path: Path) -> Bundle:
 
 
 def check_adapter(bundle: Bundle, model: Gguf | None) -> Iterator[Problem]:
-    architecture = model.metadata.get("general.architecture") if model else None
+    architecture = model.metadata.get(ARCHITECTURE) if model else None
     return adapter_line.check(bundle.adapters, architecture, has_projector=len(bundle.sources) > 1)
 
 
 def check_stops(bundle: Bundle, model: Gguf) -> Iterator[Problem]:
     """llama.cpp knows end tokens by their text, so its converter lists none. Ollama's own engine needs the list."""
-    metadata, architecture = model.metadata, model.metadata.get("general.architecture")
-    if (
-        not registry.has_quirk(architecture, Quirk.OLLAMA_OWN_ENGINE)
-        or len(bundle.sources) > 1
-        or pooling.is_pooled(architecture, metadata)
-    ):
+    metadata = model.metadata
+    if not has_quirk(metadata, Quirk.OLLAMA_OWN_ENGINE) or len(bundle.sources) > 1 or is_pooled(metadata):
         return
     harmless = stops.AFTER_INFILL.union(bundle.values("PARAMETER", "stop"))
     if texts := [text for index in stops.unheard(metadata) if (text := metadata[TOKENS][index]) not in harmless]:
@@ -98,25 +91,20 @@ def check_stops(bundle: Bundle, model: Gguf) -> Iterator[Problem]:
 
 def check_template(bundle: Bundle, model: Gguf | None) -> Iterator[Problem]:
     """A model that FROM names brings its own template, and Ollama gives some models a renderer unasked."""
-    if model and pooling.is_pooled(model.metadata.get("general.architecture"), model.metadata):
+    if model and (is_pooled(model.metadata) or has_quirk(model.metadata, Quirk.OLLAMA_FORCES_RENDERER)):
         return
-    has_forced_renderer = model is not None and registry.has_quirk(
-        model.metadata.get("general.architecture"), Quirk.OLLAMA_FORCES_RENDERER
-    )
-    if bundle.commands and not (
-        any(bundle.values("TEMPLATE") + bundle.values("RENDERER")) or bundle.named_models or has_forced_renderer
-    ):
+    if bundle.commands and not bundle.named_models and not any(bundle.values("TEMPLATE") + bundle.values("RENDERER")):
         symptom = "Ollama 0.24 joins the messages with no markers, unless it knows the embedded template by sight"
         yield Problem("no-template", "the Modelfile has no TEMPLATE or RENDERER", _BUNDLE_AGAIN, symptom=symptom)
 
 
 def check_bos(bundle: Bundle, model: Gguf, bos: str | None) -> Iterator[Problem]:
     """Unlike llama.cpp, Ollama 0.24 does not take a BOS off the prompt when the file adds one."""
-    if not bos or model.metadata.get("tokenizer.ggml.add_bos_token") is not True:
+    if not bos or model.metadata.get(ADD_BOS) is not True:
         return
-    templates, renderers = bundle.values("TEMPLATE"), bundle.values("RENDERER")
-    has_forced_renderer = registry.has_quirk(model.metadata.get("general.architecture"), Quirk.OLLAMA_FORCES_RENDERER)
-    if has_forced_renderer or (templates and not renderers and templates[-1].startswith(bos)):
+    templates = [] if bundle.values("RENDERER") else bundle.values("TEMPLATE")
+    has_forced_renderer = has_quirk(model.metadata, Quirk.OLLAMA_FORCES_RENDERER)
+    if has_forced_renderer or (templates and templates[-1].startswith(bos)):
         writer = "built-in renderer" if has_forced_renderer else "TEMPLATE"
         message = f"the {writer} writes `{bos}`, and the GGUF adds another"
         hint = "bundle the GGUF with `qconvert ollama`, which leaves exactly one"

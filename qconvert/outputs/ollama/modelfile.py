@@ -12,6 +12,7 @@ from pathlib import Path
 
 from qconvert.base.errors import Refusal, refusal
 
+NAME = "Modelfile"
 KEYWORDS = "FROM LICENSE TEMPLATE SYSTEM ADAPTER DRAFT RENDERER PARSER PARAMETER MESSAGE REQUIRES".split()  # noqa: SIM905
 _ROLES = ("system", "user", "assistant")
 _GAP = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*")

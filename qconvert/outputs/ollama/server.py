@@ -8,17 +8,17 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 from urllib.parse import SplitResult, urlsplit
 
 from qconvert.base.errors import Refusal, refusal
-from qconvert.outputs.ollama import parameters
+from qconvert.outputs.ollama import names, parameters
 from qconvert.outputs.ollama.modelfile import Command, values
 
 _DEFAULT_PORT = 11434
-_ANSWER_SECONDS, _WORK_SECONDS = 10, 1800
+_ANSWER_SECONDS = 10
+_WORK_SECONDS = 1800
 _CHUNK = 1 << 20
 
 
@@ -41,25 +41,18 @@ def address(setting: str) -> SplitResult:
     return SplitResult(url.scheme, f"[{host}]:{port}" if ":" in host else f"{host}:{port}", slash + path, "", "")
 
 
-@dataclass(frozen=True)
 class Server:
-    url: SplitResult
-
-    @classmethod
-    def of_user(cls) -> "Server":
-        return cls(address(os.environ.get("OLLAMA_HOST", "")))
-
-    def release(self) -> tuple[int, int]:
+    def __init__(self, name: str, force: bool) -> None:
+        """Refuses now, before any work, if the model cannot be created as `name`."""
+        names.check(name)
+        self.url = address(os.environ.get("OLLAMA_HOST", ""))
         hint = "start it with `ollama serve`, set OLLAMA_HOST, or leave out `--create`"
         version = self._request("GET", "version", hint, seconds=_ANSWER_SECONDS).get("version")
         if not (numbers := re.match(r"(\d{1,9})\.(\d{1,9})", str(version))):
             raise self._failure("the answer is not Ollama's", hint)
-        return int(numbers[1]), int(numbers[2])
-
-    def refuse_replacing(self, name: str) -> None:
-        """`ollama create` would replace a model of that name without a word."""
-        body = json.dumps({"model": name}).encode()
-        if self._request("POST", "show", "check that server, or leave out `--create`", [body], len(body)):
+        self.release = int(numbers[1]), int(numbers[2])
+        # `ollama create` would replace a model of that name without a word.
+        if not force and self._post("show", {"model": name}, "check that server, or leave out `--create`"):
             hint = "add `--force` to replace it, or choose another name"
             raise refusal("output-exists", f"Ollama already has a model `{name}`", hint)
 
@@ -73,23 +66,24 @@ class Server:
             blob = files[path.name] = f"sha256:{digest.hexdigest()}"
             if not self._request("HEAD", f"blobs/{blob}", hint):
                 self._request("POST", f"blobs/{blob}", hint, _chunks(path), path.stat().st_size)
-        request = {c.keyword.lower(): c.value for c in commands if c.keyword not in ("FROM", "PARAMETER")}
-        body = json.dumps(
-            {"model": name, "files": files, "parameters": parameters.for_api(commands), "stream": False, **request}
-        ).encode()
-        if self._request("POST", "create", hint, [body], len(body)).get("status") != "success":
+        request = {"model": name, "files": files, "parameters": parameters.for_api(commands), "stream": False}
+        request |= {line.keyword.lower(): line.value for line in commands if line.keyword not in ("FROM", "PARAMETER")}
+        if self._post("create", request, hint).get("status") != "success":
             raise self._failure("it did not confirm the new model", hint)
+
+    def _post(self, path: str, request: dict[str, Any], hint: str) -> dict[str, Any]:
+        body = json.dumps(request).encode()
+        return self._request("POST", path, hint, [body], len(body))
 
     def _request(
         self, method: str, path: str, hint: str, body: Iterable[bytes] = (), size: int = 0, seconds: int = _WORK_SECONDS
     ) -> dict[str, Any]:
         """The answer's JSON object; for a look-up, empty if there is no such thing. No proxy, no redirects."""
         kind = http.client.HTTPSConnection if self.url.scheme == "https" else http.client.HTTPConnection
+        target = f"{self.url.path.rstrip('/')}/api/{path}"
         try:
             with closing(kind(self.url.netloc, timeout=seconds)) as connection:
-                connection.request(
-                    method, f"{self.url.path.rstrip('/')}/api/{path}", body, {"Content-Length": str(size)}
-                )
+                connection.request(method, target, body, {"Content-Length": str(size)})
                 response = connection.getresponse()
                 if method == "HEAD" or (path == "show" and response.status in (200, 404)):
                     return {"found": True} if response.status == 200 else {}

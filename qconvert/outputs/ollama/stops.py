@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from qconvert.formats.sentencepiece_file import CONTROL
 from qconvert.inputs.tokenizer.reading import token_ids
-from qconvert.models import registry
 from qconvert.models.family import Quirk
-from qconvert.outputs.gguf.token_types import TOKENS, control_ids
+from qconvert.outputs.gguf.keys import TOKENS, has_quirk
+from qconvert.outputs.gguf.repairs import ids_of_type
 from qconvert.outputs.gguf.tokenizer_keys import ALWAYS_STOP
 
 STOP_IDS = "tokenizer.ggml.eos_token_ids"
@@ -30,8 +31,7 @@ _ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
 def unheard(metadata: Mapping[str, Any]) -> list[int]:
     """The ids at which llama.cpp stops, and Ollama's own engine would go on."""
-    reads_eot = registry.has_quirk(metadata.get("general.architecture"), Quirk.OLLAMA_READS_EOT)
-    roles = ("eos", "eot") if reads_eot else ("eos",)
+    roles = ("eos", "eot") if has_quirk(metadata, Quirk.OLLAMA_READS_EOT) else ("eos",)
     heard = _ids_of(metadata, roles) + token_ids(metadata.get(STOP_IDS))
     return [index for index in _of_llama_cpp(metadata) if index not in heard]
 
@@ -48,10 +48,11 @@ def _ids_of(metadata: Mapping[str, Any], roles: tuple[str, ...]) -> list[int]:
 
 
 def _of_llama_cpp(metadata: Mapping[str, Any]) -> list[int]:
-    tokens, texts = metadata[TOKENS], _ENDS | AFTER_INFILL
+    tokens = metadata[TOKENS]
+    texts = _ENDS | AFTER_INFILL
     found = {text: index for index, text in enumerate(tokens) if text in texts}
     # Unless it is a control token, this is HTML's tag, at which only llama.cpp would stop.
-    if found.get("</s>") not in control_ids(metadata):
+    if found.get("</s>") not in ids_of_type(metadata, CONTROL):
         found.pop("</s>", None)
     found |= {tokens[index]: index for index in _ids_of(metadata, _ROLES) if index < len(tokens)}
     if any(pair <= found.keys() for pair in _MULTI_MESSAGE):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from qconvert.base.errors import refusal
 from qconvert.models.conversation import SWITCHES, Jinja
-from qconvert.outputs.gguf.token_types import USUAL_THINKING_TAGS
+from qconvert.outputs.gguf.repairs import USUAL_THINKING_TAGS
 from qconvert.outputs.ollama.derive import marker, probe, thoughtful_probes
 
 _TAG = r"<[^<>\s\"{}]+>|\[[^][\s\"{}]+\]"

@@ -20,8 +20,10 @@ MARKERS = ["<bos>", "<eos>", "<|im_start|>", "<|im_end|>", "<turn|>", "\n"]
 
 
 def chosen(template, architecture="llama", adds_bos=True, think=None):
-    vocabulary = chat.Vocabulary(TOKENS, adds_bos, MARKERS)
-    return chat.choose({"default": templates.text_of(template)}, chat.Settings(think=think), vocabulary, architecture)
+    vocabulary = chat.PromptTokens(TOKENS, adds_bos, MARKERS)
+    return chat.choose(
+        {"default": templates.text_of(template)}, chat.BundleOptions(think=think), vocabulary, architecture
+    )
 
 
 def looping(turn):
@@ -42,7 +44,7 @@ SCRIPTS = st.tuples(st.sampled_from(["", "s"]), st.lists(st.tuples(ROUND, st.sam
 )  # fmt: skip
 def test_a_layout_holds_for_conversations_that_it_was_not_learnt_from(name):
     jinja = Jinja({"default": templates.text_of(name)}, TOKENS)
-    layout, compared = derive(jinja, toggles_thinking=True), []
+    form, compared = derive(jinja, toggles_thinking=True), []
 
     @given(SCRIPTS, st.booleans())
     def compare(parts, think):
@@ -51,7 +53,7 @@ def test_a_layout_holds_for_conversations_that_it_was_not_learnt_from(name):
         talk = Conversation(messages, TOOLS[:1] if "t" in script else (), think)
         if (want := Jinja(jinja.templates, TOKENS)(talk)) is not None:
             compared.append(script)
-            assert layout(talk) == want
+            assert form(talk) == want
 
     compare()
     assert len(compared) > 10
@@ -107,7 +109,7 @@ def test_text_that_looks_like_a_hole_stays_text():
 
 def test_a_go_template_brings_its_own_bos_and_stop():
     own = chat.OwnTemplate("<bos>{{ .Prompt }}<turn|>{{ .Response }}<|im_end|>", is_jinja=False)
-    result = chat.choose({}, chat.Settings(own), chat.Vocabulary(TOKENS, True, MARKERS), "llama")
+    result = chat.choose({}, chat.BundleOptions(own), chat.PromptTokens(TOKENS, True, MARKERS), "llama")
     assert (result.adds_bos, result.stops) == (False, ["<|im_end|>"])
 
 

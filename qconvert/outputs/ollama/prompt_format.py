@@ -147,7 +147,7 @@ def pieces(conversation: Conversation) -> Iterator[Piece]:
 
 
 @dataclass(frozen=True)
-class Layout:
+class PromptFormat:
     opening: Rule
     joints: dict[str, Rule]  # by the kind of piece that follows; a kind that the template never shows is missing
     frames: dict[str, str]  # the inside of a piece: its fields as holes
@@ -162,7 +162,7 @@ class Layout:
         return any(hole(name) in text for rule in (self.opening, *self.joints.values()) for text in outcomes(rule))
 
     def __call__(self, conversation: Conversation) -> str | None:
-        """The prompt that Ollama renders with this layout's Go template. None: it rejects the request."""
+        """The prompt that Ollama renders with this prompt format's Go template. None: it rejects the request."""
         if conversation.tools and not self.tools:
             return None
         if "system" not in self.shown:
