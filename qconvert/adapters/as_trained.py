@@ -1,6 +1,5 @@
 """The base as training saw it: a 16-bit release passes through 4 bits if the user or the trainer's record says so."""
 
-import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -109,10 +108,10 @@ def _is_to_be_quantized(base: Checkpoint, adapters: Sequence[Adapter], loading: 
     earlier = record.merged_adapters(base.metadata)
     if not earlier or not loading.four_bit:
         return True
-    named = {_bare_name(adapter.base) for adapter in adapters if adapter.base}
-    if _bare_name(record.public_name(base.label)) in named:
+    named = {record.bare_name(adapter.base) for adapter in adapters if adapter.base}
+    if record.bare_name(record.public_name(base.label)) in named:
         return True
-    if _bare_name(str(earlier[0].get("base"))) not in named:
+    if record.bare_name(str(earlier[0].get("base"))) not in named:
         message = (
             f"`{loading.source}` records 4-bit training, and `{base.label}` is a merged model under another name than "
             "the adapter's base"
@@ -125,11 +124,6 @@ def _is_to_be_quantized(base: Checkpoint, adapters: Sequence[Adapter], loading: 
             "for the base as trained, give every adapter with the original base"
         )
     return False
-
-
-def _bare_name(label: str) -> str:
-    """Without the path or owner before it, and the revision after it."""
-    return re.split(r"[/\\]", label.partition("@")[0].rstrip("/\\"))[-1].lower()
 
 
 def _settings(choice: Choice, loading: Loading | None) -> FourBit | None:

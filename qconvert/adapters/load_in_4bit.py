@@ -14,7 +14,7 @@ from qconvert.base.errors import Refusal, refusal
 from qconvert.core import views
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.tensor import Tensor
-from qconvert.inputs.packings.simulated import Cast, RoundTrip
+from qconvert.inputs.packings.simulated import RoundTrip, cast
 from qconvert.models import anatomy, registry
 from qconvert.models.family import Trait
 from qconvert.models.loading import is_conv1d
@@ -58,7 +58,7 @@ def simulate(checkpoint: Checkpoint, settings: FourBit) -> Checkpoint:
         for name, tensor in floats.items():
             module, _, role = name.rpartition(".")
             if role in ("weight", "bias") and not (kept and module.endswith(kept)):
-                tensors[name] = Cast(tensor, settings.dtype)
+                tensors[name] = cast(tensor, settings.dtype)
     for name in packed:
         tensors[name] = _round_trip(floats[name], settings, is_conv1d(config, name))
     return replace(checkpoint, tensors=tensors)
@@ -77,7 +77,7 @@ def _round_trip(weight: Tensor, settings: FourBit, is_transposed: bool) -> Tenso
     if is_transposed:
         return views.transpose(_round_trip(views.transpose(weight), settings, False))
     if settings.dtype and settings.dtype != weight.dtype:
-        weight = Cast(weight, settings.dtype)
+        weight = cast(weight, settings.dtype)
     return RoundTrip(weight, settings.double_quant, settings.quant_type)
 
 

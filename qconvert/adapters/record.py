@@ -106,6 +106,12 @@ def fingerprint(adapter: Adapter) -> str:
     return digest.hexdigest()[:32]
 
 
+def bare_name(label: str | None) -> str:
+    """In lowercase, without the path or owner before it, and the revision after it."""
+    path = str(label).partition("@")[0].rstrip("/\\")
+    return re.split(r"[/\\]", path)[-1].lower()
+
+
 def public_name(label: str) -> str:
     """A hub id, or a folder's own name: the path to it is private."""
     path = Path(label)

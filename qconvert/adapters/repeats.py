@@ -17,6 +17,7 @@ from qconvert.base.errors import Refusal, refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.inputs.location import Location, run_folder
+from qconvert.inputs.packings.simulated import cast
 from qconvert.models.loading import open_checkpoint
 
 _ONCE = 1.2  # weights that sum to no more are an average
@@ -29,12 +30,13 @@ class _Repeat:
     weight: float  # with which the update is there already
     cause: str
     hint: str
+    is_certain: bool = True
 
 
 def refuse_repeats(
     base: Checkpoint, place: Location, adapters: Sequence[Adapter], weights: Sequence[float] | None
 ) -> None:
-    """Weights that the user gave may be meant, so with those it only warns."""
+    """Weights that the user gave may be meant, and a likeness may be chance, so then it only warns."""
     given = list(zip(adapters, weights or [1.0] * len(adapters), strict=True))
     for number, (adapter, weight) in enumerate(given):
         repeats = [*_among_adapters(adapter, given[:number]), *_in_base(adapter, base, place)]
@@ -42,101 +44,126 @@ def refuse_repeats(
         shares = [weight, *(repeat.weight for repeat in repeats)]
         if abs(sum(shares)) <= max(_ONCE, *map(abs, shares)):
             continue
-        if weights:
-            warn(f"{repeats[0].cause}; with these weights, that update goes in {abs(sum(shares)):.2g} times")
+        repeat = max(repeats, key=lambda repeat: (repeat.is_certain, abs(repeat.weight)))
+        if not repeat.is_certain:
+            warn(f"{repeat.cause}; that is harmless in separate runs, but if one continues the other, {repeat.hint}")
+        elif weights:
+            warn(f"{repeat.cause}; with these weights, that update goes in {abs(sum(shares)):.2g} times")
         else:
-            hint = f"{repeats[0].hint}; to add it all the same, give `--weight 1` for each adapter"
-            raise refusal("already-merged", f"{repeats[0].cause}, so that update would go in twice", hint)
+            hint = f"{repeat.hint}; to add it all the same, give `--weight 1` for each adapter"
+            raise refusal("already-merged", f"{repeat.cause}, so that update would go in twice", hint)
 
 
 def _among_adapters(adapter: Adapter, earlier: Sequence[tuple[Adapter, float]]) -> Iterator[_Repeat]:
     hint = "give only the later one, or average them with weights that sum to 1"
     for other, weight in earlier:
         pair = f"`{other.label}` and `{adapter.label}`"
+        likeness = _overlap(adapter, other)
+        signed = np.sign(likeness.cosine) * weight
         if _is_one_run(adapter.folder, other.folder):
             yield _Repeat(weight, f"{pair} are checkpoints of the same run", hint)
-        elif sign := _overlap(adapter, other):
-            yield _Repeat(sign * weight, f"{pair} share an update, as when one continues the other's training", hint)
+        elif likeness.is_alike and (sketch.continues(adapter, other) or sketch.continues(other, adapter)):
+            yield _Repeat(signed, f"{pair} share an update, as when one continues the other's training", hint)
+        elif likeness.is_alike:
+            yield _Repeat(signed, f"the updates of {pair} are alike", hint, is_certain=False)
 
 
-def _overlap(first: Adapter, second: Adapter) -> float:
+def _overlap(first: Adapter, second: Adapter) -> sketch.Overlap:
     return sketch.overlap(sketch.sketch(first), sketch.sketch(second))
 
 
 def _is_one_run(first: Path, second: Path) -> bool:
     """Two numbered checkpoints of a run, or one and the run's final adapter."""
     first, second = first.resolve(), second.resolve()
-    runs = [run_folder(path) if re.fullmatch(r"checkpoint-\d+", path.name) else None for path in (first, second)]
-    return (runs[0] or first) == (runs[1] or second)
+    runs = [run_folder(path) if re.fullmatch(r"checkpoint-\d+", path.name) else path for path in (first, second)]
+    return runs[0] == runs[1]
 
 
 def _in_base(adapter: Adapter, base: Checkpoint, place: Location) -> Iterator[_Repeat]:
+    originals = local_bases(adapter)
+    is_named_repo = place.repo and str(adapter.base).lower() == place.label.partition("@")[0].lower()
+    if is_named_repo or any(map(base.folder.samefile, originals)):
+        return  # it was trained on this model, whatever that holds
     entries = record.merged_adapters(base.metadata)
     for entry in entries:
-        sign = sketch.overlap(sketch.sketch(adapter), sketch.from_json(entry.get("sketch")))
-        if sign and isinstance(weight := entry.get("weight"), int | float) and abs(weight) < 1e30:
-            cause = f"`{base.label}` has `{entry.get('name')}` merged in, whose update `{adapter.label}` continues"
-            yield _Repeat(sign * weight, cause, "merge only the later adapter, into the original base")
-    originals = local_bases(adapter)
-    if (entries and all("sketch" in entry for entry in entries)) or any(map(base.folder.samefile, originals)):
-        return
-    if place.repo and str(adapter.base).lower() == place.label.partition("@")[0].lower():
+        yield from _in_entry(adapter, base, entry)
+    if entries and all("sketch" in entry for entry in entries):
         return
     original = originals[0] if len(originals) == 1 else cached_base(adapter)
     # Comparing values would download a base from the hub, even for a dry run.
-    share = _share_in(base, original, adapter) if original and not place.repo else None
-    if share:
-        cause = f"`{base.label}` differs from `{adapter.base}` by the update of `{adapter.label}`: it is already merged"
-        yield _Repeat(share, cause, _ORIGINAL)
-    elif share is None and (evidence := _sign_of_merge(adapter, place)):
+    repeat = _in_values(adapter, base, original) if original and not place.repo else None
+    if repeat:
+        yield repeat
+    elif evidence := _sign_of_merge(adapter, place):
         yield _Repeat(1, f"`{base.label}` {evidence}, and seems to have `{adapter.label}` already merged in", _ORIGINAL)
+
+
+def _in_entry(adapter: Adapter, base: Checkpoint, entry: record.Entry) -> Iterator[_Repeat]:
+    likeness = sketch.overlap(sketch.sketch(adapter), sketch.from_json(entry.get("sketch")))
+    weight = entry.get("weight")
+    if likeness.is_alike and isinstance(weight, int | float) and abs(weight) < 1e30:
+        relation = "continues" if likeness.is_continuation else "is like"
+        cause = f"`{base.label}` has `{entry.get('name')}` merged in, whose update `{adapter.label}` {relation}"
+        hint = "merge only the later adapter, into the original base"
+        yield _Repeat(np.sign(likeness.cosine) * weight, cause, hint, likeness.is_continuation)
 
 
 def _sign_of_merge(adapter: Adapter, place: Location) -> str | None:
     """Where trainers put the merged model."""
-    own, folder = adapter.folder.resolve(), place.folder.resolve()
-    if folder == own / "merged":  # axolotl/cli/merge_lora.py
-        return "lies where Axolotl merges to"
+    own = adapter.folder.resolve()
+    folder = place.folder.resolve()
+    # axolotl/cli/merge_lora.py writes `merged`, and TRL's examples `final_merged_checkpoint`.
+    is_in_run = folder.parent in (own, run_folder(own))
+    if is_in_run and "merge" in folder.name.lower() and folder.name.lower() != record.bare_name(adapter.base):
+        return "lies where trainers put a run's merged model"
     if folder == own.with_name(own.name + "-merged"):  # `swift export --merge_lora`, and qconvert
         return "is named as the adapter's merge"
     if is_adapter(folder):  # torchtune/training/checkpointing: an `epoch_N` folder has both
         with suppress(Refusal):
-            if folder == own or _overlap(adapter, open_adapter_at(place)) > 0:
+            if folder == own or _overlap(adapter, open_adapter_at(place)).is_alike:
                 return "holds both a whole model and an adapter"
     return None
 
 
-def _share_in(base: Checkpoint, original: Path, adapter: Adapter) -> float | None:
+def _in_values(adapter: Adapter, base: Checkpoint, original: Path) -> _Repeat | None:
     """How much of the adapter's update `base` has more than `original`, on a sample. None if that cannot be told."""
+    absent = _Repeat(0.0, "", "", is_certain=False)
     if base.folder.samefile(original):
-        return 0.0
+        return absent
     try:
-        merged = merge_adapters(open_checkpoint(original, str(adapter.base)), [adapter])
+        merged = merge_adapters(open_checkpoint(original, str(adapter.base)), [adapter]).tensors
     except Refusal:
         return None
-    parts = {name: tensor.parts for name, tensor in merged.tensors.items() if tensor.parts and name in base.tensors}
-    gaps, updates = [], []
+    parts = {name: tensor.parts for name, tensor in merged.items() if tensor.parts and name in base.tensors}
+    samples = []
     for name in sketch.spread(sorted(parts), _TENSORS):
         tensor = base.tensors[name]
         if tensor.shape != parts[name].base.shape or not tensor.size:
             return None
         rows = next(tensor.tiles(_WEIGHTS))
-        gaps.append((tensor.read(*rows) - parts[name].base.read(*rows)).ravel())
-        updates.append(parts[name].update.read(*rows).ravel())
-    if not gaps:
+        sources = (tensor, parts[name].base, parts[name].update, cast(merged[name], tensor.dtype))
+        samples.append([source.read(*rows).ravel() for source in sources])
+    if not samples:
         return None
-    gap, update = (np.concatenate(values, dtype=np.float64) for values in (gaps, updates))
+    stored, before, update, rounded = np.concatenate(samples, axis=1, dtype=np.float64)
+    gap = stored - before
     energy = float(np.sum(update * update))
     if not 0 < energy < math.inf or not np.isfinite(gap).all():
         return None
     share = float(np.sum(gap * update)) / energy
     noise = math.sqrt(float(np.mean(gap * gap)) / energy)
-    if sketch.overlap(gap, update):
-        return share
+    is_whole = abs(share - 1) < 0.1 + 3 * noise
+    likeness = sketch.overlap(gap, update)
+    cause = f"`{base.label}` differs from `{adapter.base}` by the update of `{adapter.label}`: it is already merged"
+    if likeness.is_alike:
+        # A merge in 16 bits holds only part of a small update, but then just the part that rounding leaves.
+        if is_whole or likeness.is_continuation or np.mean((stored == rounded)[gap != 0]) > 0.8:
+            return _Repeat(share, cause, _ORIGINAL)
+        cause = f"what `{base.label}` adds to `{adapter.base}` and the update of `{adapter.label}` are alike"
+        return _Repeat(share, cause, _ORIGINAL, is_certain=False)
     if noise > 0.1:
         return None
     # In the 16-bit sibling of a packed base, the update lies under the far larger error of packing.
-    is_sibling = any(part.base.packing for part in parts.values())
-    if is_sibling and abs(share - 1) < 0.1 + 3 * noise:
-        return share
-    return 0.0 if abs(share) < 0.05 + 3 * noise else None
+    if is_whole and any(part.base.packing for part in parts.values()):
+        return _Repeat(share, cause, _ORIGINAL)
+    return absent if abs(share) < 0.05 + 3 * noise else None

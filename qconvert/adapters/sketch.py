@@ -7,7 +7,8 @@ import base64
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, TypeAlias, TypeVar
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,23 +24,41 @@ _VALUES = 1024
 _MATRICES = 16
 _ROW_STEP, _COLUMN_STEP = math.sqrt(2) - 1, math.sqrt(3) - 1  # irrational, to spread the places evenly
 
-# Unrelated sketches have a cosine of 0, give or take 0.03.
-_ALIKE, _RELATED = 0.7, 0.25
-_MOST = 0.7  # of an update
+
+class Overlap(NamedTuple):
+    """How two samples of updates compare."""
+
+    cosine: float  # of unrelated ones: 0, give or take 0.03
+    held: float  # the share of the smaller that lies in the larger
+
+    @property
+    def is_alike(self) -> bool:
+        """As continuations are, but also separate runs from one seed, which all learn the same chat format."""
+        return abs(self.cosine) > 0.7 or (abs(self.cosine) > 0.25 and self.held > 0.7)
+
+    @property
+    def is_continuation(self) -> bool:
+        """Further training adds to an update. Of two separate runs of one length, neither holds the other whole."""
+        return abs(self.cosine) > 0.8 and self.held > 0.99
 
 
 def sketch(adapter: Adapter) -> Sample:
     """Entries of the update, from matrices spread over the adapter's."""
-    updates = {lora.module: lora.factors for lora in adapter.edits.loras}
-    for lora in adapter.edits.parameter_loras:
-        if len(lora.a.shape) == len(lora.b.shape) == 2 and lora.b.width == lora.a.rows:
-            updates[f"{lora.module}.{lora.depth}"] = product(lora.b, lora.a)  # the sum over the experts
+    updates = _updates(adapter)
     chosen = spread(sorted(updates), _MATRICES)
     values = np.zeros(_VALUES)
     for number, module in enumerate(chosen):
         places = np.arange(number, _VALUES, len(chosen))
         values[places] = _entries(updates[module], places + _offset(module))
     return values if np.isfinite(values).all() else np.zeros(_VALUES)
+
+
+def _updates(adapter: Adapter) -> dict[str, Factors]:
+    updates = {lora.module: lora.factors for lora in adapter.edits.loras}
+    for lora in adapter.edits.parameter_loras:
+        if len(lora.a.shape) == len(lora.b.shape) == 2 and lora.b.width == lora.a.rows:
+            updates[f"{lora.module}.{lora.depth}"] = product(lora.b, lora.a)  # the sum over the experts
+    return updates
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -63,16 +82,27 @@ def _entries(factors: Factors, places: NDArray[np.intp]) -> Sample:
         return np.cumsum(left[rows].astype(np.float64) * right.T[columns], axis=1)[:, -1]
 
 
-def overlap(first: Sample, second: Sample) -> float:
-    """1 if the two are much the same update, or one holds most of the other; -1 for the opposite; else 0."""
-    first, second = first - np.median(first), second - np.median(second)
-    smaller, larger = sorted((float(np.sum(first * first)), float(np.sum(second * second))))
+def overlap(first: Sample, second: Sample) -> Overlap:
+    first = first - np.median(first)
+    second = second - np.median(second)
+    smaller, larger = sorted(float(np.sum(sample * sample)) for sample in (first, second))
     if not smaller:
-        return 0.0
+        return Overlap(cosine=0.0, held=0.0)
     shared = float(np.sum(first * second))
-    cosine = abs(shared) / math.sqrt(smaller * larger)
-    is_held = cosine > _RELATED and abs(shared) / smaller > _MOST
-    return math.copysign(1, shared) if cosine > _ALIKE or is_held else 0.0
+    return Overlap(cosine=shared / math.sqrt(smaller * larger), held=abs(shared) / smaller)
+
+
+def continues(later: Adapter, earlier: Adapter) -> bool:
+    """Whether `later` holds even the weakest direction of `earlier`'s update, in which separate runs differ most."""
+    shares = []
+    pairs = zip(*(spread(sorted(_updates(adapter).items()), _MATRICES) for adapter in (later, earlier)), strict=False)
+    for (_, new), (_, old) in pairs:
+        if new.shape == old.shape and 0 < old.rms < math.inf:
+            directions, sizes, _ = np.linalg.svd(old.left(0), full_matrices=False)
+            weakest = directions[:, sizes > 1e-3 * sizes[0]][:, -1]
+            new_row, old_row = (weakest @ factors.left(0) @ factors.right(0) for factors in (new, old))
+            shares.append(new_row @ old_row / (old_row @ old_row))
+    return bool(shares) and bool(abs(np.median(shares)) > 0.95)
 
 
 def to_json(sample: Sample) -> dict[str, Any]:
@@ -86,9 +116,6 @@ def from_json(value: object) -> Sample:
     """Zeros, which overlap with nothing, if there is no usable sketch."""
     match value:
         case {"scale": float(scale), "codes": str(text)} if 0 < scale < 1e30:
-            try:
-                codes = np.frombuffer(base64.b32decode(text), np.int8)
-            except ValueError:
-                return np.zeros(_VALUES)
-            return codes * np.float64(scale) if codes.size == _VALUES else np.zeros(_VALUES)
+            with suppress(ValueError):
+                return np.frombuffer(base64.b32decode(text), np.int8).reshape(_VALUES) * np.float64(scale)
     return np.zeros(_VALUES)

@@ -24,8 +24,10 @@ QUERY = "model.layers.0.self_attn.q_proj.weight"
 RELEASED = GOLDEN / "released-4384088"
 
 
-def train(model, task, steps):
-    ids = torch.randint(96, (4, 16), generator=torch.Generator().manual_seed(task))
+def train(model, task, steps, shared_rows=0):
+    """`shared_rows` are those of task 1, as a chat format is shared between data sets."""
+    ids, shared = (torch.randint(96, (4, 16), generator=torch.Generator().manual_seed(seed)) for seed in (task, 1))
+    ids[:shared_rows] = shared[:shared_rows]
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
     with torch.enable_grad():
         for _ in range(steps):
@@ -56,6 +58,11 @@ def trained(tmp_path_factory):
     model = start()
     train(model, 3, 30)
     model.save_pretrained(root / "stranger")
+    model = start()
+    train(model, 4, 30, shared_rows=3)
+    model.save_pretrained(root / "cousin")
+    model = peft.PeftModel.from_pretrained(start().unload(), root / "sft")
+    model.merge_and_unload().save_pretrained(root / "sft-by-peft")
     return root
 
 
@@ -94,6 +101,33 @@ def test_an_adapter_and_its_continuation(pair):
 def test_strangers_with_one_seed_and_averages_are_healthy(adapters, weights):
     expected = sum(weight * update(name) for name, weight in zip(adapters, weights or [1, 1], strict=True))
     np.testing.assert_allclose(update(*adapters, weights=weights), expected, atol=1e-7)
+
+
+@pytest.mark.parametrize("base", [None, "merged", "sft-by-peft"])
+def test_a_separate_run_that_learned_much_the_same_gets_a_warning(base):
+    qconvert.merge("sft", output="merged")
+    adapters = ["cousin"] if base else ["sft", "cousin"]
+    with pytest.warns(ConversionWarning, match="harmless in separate runs"):
+        both = update(*adapters, base=base)
+    np.testing.assert_allclose(both, update("sft") + update("cousin"), atol=1e-7)
+
+
+def test_an_adapter_that_names_the_merged_folder_was_trained_on_it():
+    expected = update("sft") + update("dpo")
+    qconvert.merge("sft", output="merged")
+    name_base("dpo", "merged")
+    np.testing.assert_allclose(update("dpo"), expected, atol=1e-7)
+
+
+def test_a_16_bit_merge_that_rounded_most_of_the_update_away():
+    load = transformers.AutoModelForCausalLM.from_pretrained
+    load("base", dtype=torch.bfloat16).save_pretrained("half")
+    factors = load_file("sft/adapter_model.safetensors")
+    save_file({key: value / 8 for key, value in factors.items()}, "sft/adapter_model.safetensors")
+    name_base("sft", "half")
+    peft.PeftModel.from_pretrained(load("half"), "sft").merge_and_unload().save_pretrained("rounded")
+    with pytest.raises(Refusal, match="by the update of `sft`"):
+        update("sft", base="rounded")
 
 
 def test_equal_factors_on_different_modules_are_healthy():
@@ -138,11 +172,20 @@ def test_a_merge_by_another_tool_beside_the_original(adapter):
 
 
 @pytest.mark.parametrize(
-    ("base", "adapter"), [("epoch_0", "epoch_0"), ("epoch_0", "sft"), ("dpo/merged", "dpo"), ("dpo-merged", "dpo")]
+    ("base", "adapter"),
+    [
+        ("epoch_0", "epoch_0"),
+        ("epoch_0", "sft"),
+        ("dpo/merged", "dpo"),
+        ("dpo/final_merged_checkpoint", "dpo"),
+        ("run/merged", "run/checkpoint-5"),
+        ("dpo-merged", "dpo"),
+    ],
 )
 def test_a_merge_by_another_tool_with_no_original(base, adapter):
-    shutil.copytree("by-peft", base)
-    shutil.copytree("dpo", "epoch_0", dirs_exist_ok=True, ignore=shutil.ignore_patterns("merged"))
+    for folder in ("epoch_0", "run/checkpoint-5"):
+        shutil.copytree("dpo", folder)
+    shutil.copytree("by-peft", base, dirs_exist_ok=True)
     name_base(adapter, None)
     with pytest.raises(Refusal, match="already merged in"):
         update(adapter, base=base)

@@ -8,27 +8,26 @@ from qconvert.base.dtypes import Bytes, Floats, byte_size
 from qconvert.base.memory import recent, scratch
 from qconvert.core.packing import FOUR_BIT, FP4
 from qconvert.core.tensor import TILE_WEIGHTS, Tensor
+from qconvert.core.views import Computed
 from qconvert.kernels.operand import KINDS
 
 _BLOCK, _SCALE_BLOCK = 64, 256
 _GRID = 65535
 
 
-class Cast(Tensor):
+def cast(source: Tensor, dtype: str) -> Tensor:
     """A tensor as `from_pretrained(dtype=...)` loads it."""
 
-    def __init__(self, source: Tensor, dtype: str) -> None:
-        super().__init__(source.shape, dtype)
-        self._source = source
-
-    def read_into(self, start: int, out: Floats) -> None:
+    def fill(start: int, out: Floats) -> None:
         from qconvert.kernels.floats import narrow, widen
 
-        self._source.read_into(start, out)
-        if self.dtype != "F32":
-            stored = scratch("cast", (byte_size(self.dtype, out.shape),))
-            narrow(out, self.dtype, stored)
-            widen(stored, self.dtype, out)
+        source.read_into(start, out)
+        if dtype in ("BF16", "F16"):
+            stored = scratch("cast", (byte_size(dtype, out.shape),))
+            narrow(out, dtype, stored)
+            widen(stored, dtype, out)
+
+    return Computed(source.shape, dtype, fill)
 
 
 class RoundTrip(Tensor):
