@@ -119,7 +119,8 @@ class Stored(Tensor):
 
     def __init__(self, file: InputFile, offset: int, shape: Sequence[int], dtype: str) -> None:
         super().__init__(shape, dtype)
-        self.file, self.offset = file, offset
+        self.file = file
+        self.offset = offset
         self.nbytes = byte_size(dtype, shape)
         self.row_bytes = byte_size(dtype, (self.width,))
         if dtype in ("BF16", "F16"):
@@ -132,8 +133,11 @@ class Stored(Tensor):
     def operand(self, start: int, stop: int, purpose: str) -> Operand:
         if self.operand_bits != 16:
             return super().operand(start, stop, purpose)
-        data = self.byte_range(start * self.row_bytes, stop * self.row_bytes, purpose)
+        data = self.row_range(start, stop, purpose)
         return Operand(HALVES, in_sequence(stop - start), data, kind=KINDS[self.dtype])
+
+    def row_range(self, start: int, stop: int, purpose: str) -> Bytes:
+        return self.byte_range(start * self.row_bytes, stop * self.row_bytes, purpose)
 
     def byte_range(self, begin: int, end: int, purpose: str) -> Bytes:
         """The tensor's bytes begin..end, in this thread's scratch buffer for `purpose`."""
@@ -153,7 +157,7 @@ class Stored(Tensor):
         if self.dtype == "F32":
             self.copy_into(start, out.reshape(-1).view(np.uint8))
             return
-        data = self.byte_range(start * self.row_bytes, (start + len(out)) * self.row_bytes, "stored")
+        data = self.row_range(start, start + len(out), "stored")
         if self.dtype in ("BF16", "F16") and out.size > _FEW_VALUES:
             from qconvert.kernels.floats import widen
 

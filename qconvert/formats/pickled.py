@@ -52,15 +52,15 @@ def read_pickle(path: Path) -> dict[str, Stored]:
         message = f"`{path}` is damaged, or holds more than tensors and could run code when loaded"
         raise refusal("bad-pickle", message, _SAVE_AGAIN) from error
     except _DAMAGE as error:
-        raise refusal(
-            "bad-pickle", f"`{path}` is cut short or unfinished, or is not a file that torch saved", _SAVE_AGAIN
-        ) from error
+        message = f"`{path}` is cut short or unfinished, or is not a file that torch saved"
+        raise refusal("bad-pickle", message, _SAVE_AGAIN) from error
     if not isinstance(state, dict) or not all(_is_weight(torch, *item) for item in state.items()):
         raise refusal("bad-pickle", f"`{path}` is not a plain dict of names and tensors", "save with `save_pretrained`")
     limits.require_within(len(state), limits.TENSORS, f"the number of tensors in `{path}`")
 
     # The storages are slices of one mapping of the file, so they lie as far apart in memory as their records do.
-    storages = {(s.data_ptr(), s.nbytes()) for tensor in state.values() if (s := tensor.untyped_storage()).nbytes()}
+    memory = [tensor.untyped_storage() for tensor in state.values()]
+    storages = {(storage.data_ptr(), storage.nbytes()) for storage in memory if storage.nbytes()}
     mapped_at = min(storages, default=(0, 0))[0] - min(records, default=(0, 0))[0]
     in_place = {(address - mapped_at, size) for address, size in storages} == records
     tensors = {}
@@ -94,7 +94,7 @@ def _is_weight(torch: Any, name: object, tensor: Any) -> bool:
 
 
 def _plain_records(file: InputFile) -> set[tuple[int, int]]:
-    """The offset and size of each storage in the zip archive. None, unless all can be read as they lie."""
+    """The offset and size of each storage in the zip archive. Empty, unless all can be read as they lie."""
     if file.read(0, min(2, file.size)) != b"PK":
         return set()
     records = set()

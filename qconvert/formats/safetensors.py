@@ -55,7 +55,8 @@ def weight_file(name: str, entries: Iterable[Entry], metadata: Mapping[str, str]
     header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
     end = 0
     for entry in ordered:
-        offsets = [end, end := end + entry.nbytes]
+        offsets = [end, end + entry.nbytes]
+        end += entry.nbytes
         header[entry.name] = {"dtype": entry.type, "shape": entry.tensor.shape, "data_offsets": offsets}
     text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     text += b" " * (-len(text) % 8)
@@ -105,8 +106,8 @@ def _damaged(file: InputFile, reason: str) -> Refusal:
 
 
 def _truncated(file: InputFile, size: int) -> Refusal:
-    expected, found = f"at least {size:,} bytes", f"{file.size:,}"
-    return refusal("truncated", f"`{file.path}` is cut short", _FETCH_AGAIN, expected=expected, found=found)
+    message = f"`{file.path}` is cut short"
+    return refusal("truncated", message, _FETCH_AGAIN, expected=f"at least {size:,} bytes", found=f"{file.size:,}")
 
 
 def with_first_key(file: WeightFile, key: str, text: str) -> WeightFile:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
-from qconvert.base.errors import Problem, Refusal, fold_names
+from qconvert.base.errors import Problem, Refusal, fold_names, refuse_errors
 from qconvert.core import views
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
@@ -25,6 +25,8 @@ DECODERS: dict[str, Decoder] = {
     "mxfp4": mxfp4.unpack,
     "mlx": mlx.unpack,
 }
+# The others share their tensors' names with other formats or versions, so they need the config to name them.
+_KNOWN_BY_NAMES = ("bitsandbytes", "fp8", "mxfp4")
 _PACK_AS_LINEAR = ("bitsandbytes", "gptq")  # as [out, in], even a weight that is [in, out] as floats
 
 _COMPANION = re.compile(
@@ -46,23 +48,20 @@ def unpack(
     try:
         check_method(config)
         for method, decode in DECODERS.items():
-            for name, tensor in decode(rest, config).items():
-                is_turned = method in _PACK_AS_LINEAR and is_input_first(name)
-                tensors[name] = views.transpose(tensor) if is_turned else tensor
+            if method in (*_KNOWN_BY_NAMES, quantization_method(config)):
+                for name, tensor in decode(rest, config).items():
+                    is_transposed = method in _PACK_AS_LINEAR and is_input_first(name)
+                    tensors[name] = views.transpose(tensor) if is_transposed else tensor
+        if any(t.packing and t.packing.method in ("fp8", "compressed-tensors") for t in tensors.values()):
+            rest = {name: tensor for name, tensor in rest.items() if not _RUN_TIME_SCALE.search(name)}
+        problems = list(_unclaimed(rest, config))
+        if twice := [name for name in tensors if name in rest]:
+            message = f"{fold_names(twice)} is stored both packed and plain"
+            problems.append(Problem("tensor-repeated", message, "two saves are mixed: save into an empty folder"))
+        refuse_errors(problems)
+        return dict(sorted(expert_linears.restack(rest | tensors, config).items())), []
     except Refusal as refused:
-        return {**rest, **tensors}, list(refused.problems)
-    if any(t.packing and t.packing.method in ("fp8", "compressed-tensors") for t in tensors.values()):
-        rest = {name: tensor for name, tensor in rest.items() if not _RUN_TIME_SCALE.search(name)}
-    problems = list(_unclaimed(rest, config))
-    if twice := [name for name in tensors if name in rest]:
-        message = f"{fold_names(twice)} is stored both packed and plain"
-        problems.append(Problem("tensor-repeated", message, "two saves are mixed: save into an empty folder"))
-    tensors = {**rest, **tensors}
-    try:
-        tensors = tensors if problems else expert_linears.restack(tensors, config)
-    except Refusal as refused:
-        problems += refused.problems
-    return dict(sorted(tensors.items())), problems
+        return dict(sorted((rest | tensors).items())), list(refused.problems)
 
 
 def check_method(config: dict[str, Any]) -> None:

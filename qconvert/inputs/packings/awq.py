@@ -14,20 +14,18 @@ from qconvert.core.packing import Packing
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.inputs.packings.claims import claim, damaged, expect, modules_with, unsupported
-from qconvert.inputs.packings.config import quantization_config, quantization_method
+from qconvert.inputs.packings.config import quantization_config
 from qconvert.inputs.packings.scaled import PackedColumns, Scheme, Words, scale_dtype, slabs, split_words
 
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # of each output in its word
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
-    if quantization_method(config) != "awq":  # its other layouts have the same names
-        return {}
-    settings = quantization_config(config)
+    quantization = quantization_config(config)
     for key in ("version", "format", "checkpoint_format"):
-        if (layout := str(settings.get(key) or "gemm").lower()) != "gemm":
+        if (layout := str(quantization.get(key) or "gemm").lower()) != "gemm":
             raise unsupported(f"AWQ in the `{layout}` layout")
-    if (bits := settings.get("bits", 4)) != 4:
+    if (bits := quantization.get("bits", 4)) != 4:
         raise unsupported(f"{bits}-bit AWQ")
     return {module + ".weight": _weight(module, stored, config) for module in modules_with(stored, ".qweight")}
 
@@ -49,7 +47,6 @@ def _weight(module: str, stored: dict[str, Stored], config: dict[str, Any]) -> T
         for row, values in slabs(codes, begin // 8, end // 8):
             regroup_awq(np.ascontiguousarray(values), words[row // 8 :])
 
-    scheme = Scheme(
-        Packing("awq", "int4", bits=4), scale_dtype(scales, config), "zero point", codes.rows // scales.rows
-    )
+    group = codes.rows // scales.rows
+    scheme = Scheme(Packing("awq", "int4", bits=4), scale_dtype(scales, config), "zero point", group)
     return PackedColumns(name, (8 * codes.width, codes.rows), scheme, scales, fill)

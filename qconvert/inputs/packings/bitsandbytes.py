@@ -10,19 +10,23 @@ Blocks run on across the ends of rows.
 """
 
 import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from qconvert.base import limits
-from qconvert.base.dtypes import TORCH_NAMES, Bytes, Floats, float_type
+from qconvert.base.dtypes import NUMPY_TYPES, Bytes, Floats, float_type
 from qconvert.base.errors import refusal, show_shape
 from qconvert.base.memory import recent, scratch
 from qconvert.core.packing import FOUR_BIT, FP4, INT8
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import parse_object
-from qconvert.inputs.packings.claims import damaged
+from qconvert.inputs.packings.claims import FLOAT_TYPES, claim, damaged
+from qconvert.inputs.packings.config import model_dtype
+from qconvert.inputs.packings.scaled import ceil_div
 from qconvert.kernels.operand import KINDS, NIBBLES, Operand, in_sequence
 
 _STATE = ".quant_state.bitsandbytes__"
@@ -41,13 +45,26 @@ def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tenso
     return tensors
 
 
-def _take(stored: dict[str, Stored], name: str, suffix: str = "", size: int | None = None, *dtypes: str) -> Stored:
-    """Claim one of a weight's tensors, which must hold `size` values of one of `dtypes`."""
-    if (tensor := stored.pop(name + suffix, None)) is None:
-        raise damaged(name, f"lacks `{name}{suffix}`")
-    if size is not None and (tensor.size != size or tensor.dtype not in dtypes):
-        found = f"{tensor.size} of {tensor.dtype}"
-        raise damaged(name, f"does not fit `{name}{suffix}`", f"{size} values of {dtypes[0]}", found)
+@contextmanager
+def whole_blocks(start: int, out: Floats, block: int) -> Iterator[tuple[int, Floats]]:
+    """The blocks that hold `out`'s rows from `start` on: the number of the first, and an array to fill with them."""
+    first, skip = divmod(start * out.shape[1], block)
+    size = ceil_div(skip + out.size, block) * block
+    if size == out.size:
+        yield first, out.reshape(-1)
+    else:
+        values = np.empty(size, np.float32)
+        yield first, values
+        out.reshape(-1)[:] = values[skip : skip + out.size]
+
+
+def _table(stored: dict[str, Stored], name: str, key: str, size: int, dtypes: Sequence[str] = FLOAT_TYPES) -> Stored:
+    """Claim a companion of `size` values, in any shape."""
+    tensor = claim(stored, name, key, NUMPY_TYPES)
+    if tensor.size != size or tensor.dtype not in dtypes:
+        raise damaged(
+            name, f"does not fit `{key}`", f"{size} values of {dtypes[0]}", f"{tensor.size} of {tensor.dtype}"
+        )
     return tensor
 
 
@@ -55,38 +72,38 @@ class _FourBit(Tensor):
     operand_bits = 4
 
     def __init__(self, name: str, levels: str, stored: dict[str, Stored]) -> None:
-        record = _take(stored, name, _STATE + levels)
+        record = claim(stored, name, name + _STATE + levels, NUMPY_TYPES)
         limits.require_within(record.nbytes, _STATE_BYTES, f"the size of the quantization state of `{name}`")
         state = parse_object(record.load().tobytes(), f"the quantization state of `{name}`", "bad-packing")
 
-        def setting(key: str, is_valid: Any) -> Any:
+        def field(key: str, is_valid: Callable[[Any], object]) -> Any:
             if not is_valid(state.get(key)):
                 raise damaged(name, f"has an unusable `{key}`", found=repr(state.get(key)))
             return state[key]
 
-        self.packing = FOUR_BIT[setting("quant_type", lambda value: value == levels and value in FOUR_BIT)]
-        shape = setting("shape", _is_shape)
-        super().__init__(shape, str(float_type(setting("dtype", lambda value: float_type(str(value))))))
+        self.packing = FOUR_BIT[field("quant_type", lambda value: value == levels and value in FOUR_BIT)]
+        shape = field("shape", _is_shape)
+        super().__init__(shape, str(float_type(field("dtype", lambda value: float_type(str(value))))))
         limits.require_within(self.width, limits.ROW, f"the row length of `{name}`")
-        self._block: int = setting("blocksize", _is_block_size)
-        blocks = -(-self.size // self._block)
+        self._block: int = field("blocksize", _is_block_size)
+        blocks = ceil_div(self.size, self._block)
 
-        self._codes = _take(stored, name)
+        self._codes = claim(stored, name, name, NUMPY_TYPES)
         if not 0 <= self._codes.nbytes - (self.size + 1) // 2 < 4:  # wider storage types are padded
             wanted = f"{(self.size + 1) // 2} bytes for {show_shape(shape)}"
             raise damaged(name, "does not have the size that its state gives", wanted, self._codes.nbytes)
-        self._tables = [_take(stored, name, ".quant_map", 16, *TORCH_NAMES)]
+        self._tables = [_table(stored, name, name + ".quant_map", 16)]
         self._nested_block = 0
         if "nested_offset" in state or name + ".nested_absmax" in stored:
-            self._nested_block = setting("nested_blocksize", _is_block_size)
-            self._offset = np.float32(setting("nested_offset", lambda v: type(v) in (int, float) and abs(v) < 1e38))
-            self._scales = _take(stored, name, ".absmax", blocks, "U8")
+            self._nested_block = field("nested_blocksize", _is_block_size)
+            self._offset = np.float32(field("nested_offset", lambda v: type(v) in (int, float) and abs(v) < 1e38))
+            self._scales = _table(stored, name, name + ".absmax", blocks, ["U8"])
             self._tables += [
-                _take(stored, name, ".nested_quant_map", 256, *TORCH_NAMES),
-                _take(stored, name, ".nested_absmax", -(-blocks // self._nested_block), *TORCH_NAMES),
+                _table(stored, name, name + ".nested_quant_map", 256),
+                _table(stored, name, name + ".nested_absmax", ceil_div(blocks, self._nested_block)),
             ]
         else:
-            self._scales = _take(stored, name, ".absmax", blocks, *TORCH_NAMES)
+            self._scales = _table(stored, name, name + ".absmax", blocks)
             # A forward pass on a CPU with AVX512-BF16 leaves the scales transposed, and saving does not undo it.
             if self._scales.shape not in ((blocks,), (self.width // self._block, self.rows)):
                 raise damaged(name, "has scales in an unknown order", blocks, show_shape(self._scales.shape))
@@ -101,13 +118,9 @@ class _FourBit(Tensor):
     def read_into(self, start: int, out: Floats) -> None:
         from qconvert.kernels.nibbles import decode
 
-        first, skip = divmod(start * self.width, self._block)
-        packed, scales, levels = self._blocks(first, skip + out.size, "4-bit")
-        size = len(scales) * self._block
-        blocks = out.reshape(-1) if size == out.size else np.empty(size, np.float32)
-        decode(packed, levels, scales, self._block, KINDS[self.dtype], blocks)
-        if size != out.size:
-            out.reshape(-1)[:] = blocks[skip : skip + out.size]
+        with whole_blocks(start, out, self._block) as (first, values):
+            packed, scales, levels = self._blocks(first, values.size, "4-bit")
+            decode(packed, levels, scales, self._block, KINDS[self.dtype], values)
 
     def operand(self, start: int, stop: int, purpose: str) -> Operand:
         first, skip = divmod(start * self.width, self._block)
@@ -120,7 +133,8 @@ class _FourBit(Tensor):
         """The codes, scales and levels of the whole blocks, from number `first` on, that hold so many values."""
         from qconvert.kernels.nibbles import decode_scales
 
-        count, half = -(-values // self._block), self._block // 2
+        count = ceil_div(values, self._block)
+        half = self._block // 2
         tables = recent(self, self._read_tables)
         if self._nested_block:
             codes = self._scales.byte_range(first, first + count, "scale codes")
@@ -150,17 +164,17 @@ class _Int8(Tensor):
 
     def __init__(self, module: str, stored: dict[str, Stored], config: dict[str, Any]) -> None:
         name = module + "weight"
-        self._codes = _take(stored, name)
+        self._codes = claim(stored, name, name, NUMPY_TYPES)
         if self._codes.dtype != "I8" or len(self._codes.shape) != 2:
             raise damaged(name, "is not a matrix of 8-bit integers", "I8", self._codes.dtype)
-        super().__init__(self._codes.shape, float_type(str(config.get("dtype") or config.get("torch_dtype"))) or "F16")
-        self._scales = _take(stored, module, "SCB", self.rows, *TORCH_NAMES)
-        if name + "_format" in stored and _take(stored, name, "_format", 1, "U8").load().item():
+        super().__init__(self._codes.shape, model_dtype(config) or "F16")
+        self._scales = _table(stored, name, module + "SCB", self.rows)
+        if name + "_format" in stored and _table(stored, name, name + "_format", 1, ["U8"]).load().item():
             message = f"`{name}` is in a tiled GPU layout, which bitsandbytes itself no longer reads"
             raise refusal("unknown-packing", message, "use the 16-bit release of this model")
 
     def read_into(self, start: int, out: Floats) -> None:
         scales = recent(self._scales, self._scales.array).reshape(-1, 1)
-        codes = self._codes.byte_range(start * self.width, start * self.width + out.size, "8-bit codes")
+        codes = self._codes.row_range(start, start + len(out), "8-bit codes")
         np.multiply(codes.view(np.int8).reshape(out.shape), scales[start : start + len(out)], out=out)
         out *= np.float32(1 / 127)  # bitsandbytes multiplies; dividing differs in the last bit

@@ -1,6 +1,6 @@
 """How a decoder takes its tensors, and what it says when they are not what it can decode."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from qconvert.base.dtypes import TORCH_NAMES
 from qconvert.base.errors import Refusal, refusal, show_shape
@@ -16,7 +16,7 @@ def modules_with(stored: dict[str, Stored], suffix: str) -> list[str]:
     return [key.removesuffix(suffix) for key in stored if key.endswith(suffix)]
 
 
-def claim(stored: dict[str, Stored], name: str, key: str, dtypes: Sequence[str] = FLOAT_TYPES) -> Stored:
+def claim(stored: dict[str, Stored], name: str, key: str, dtypes: Collection[str] = FLOAT_TYPES) -> Stored:
     """Take `key`, which the weight `name` needs, out of `stored`."""
     if (tensor := stored.pop(key, None)) is None:
         raise damaged(name, f"lacks `{key}`")

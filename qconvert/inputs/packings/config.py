@@ -9,8 +9,8 @@ def quantization_config(config: dict[str, Any]) -> dict[str, Any]:
     """The `quantization_config`, wherever transformers would find it; empty if there is none."""
     for holder in (config, config.get("text_config")):
         for key in ("quantization_config", "compression_config"):
-            if isinstance(holder, dict) and isinstance(settings := holder.get(key), dict):
-                return settings
+            if isinstance(holder, dict) and isinstance(quantization := holder.get(key), dict):
+                return quantization
     return {}
 
 

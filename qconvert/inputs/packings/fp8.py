@@ -16,19 +16,20 @@ _POWERS_OF_TWO = ("U8", "F8_E8M0")
 
 
 def unpack(stored: dict[str, Stored], config: dict[str, Any]) -> dict[str, Tensor]:
-    settings = quantization_config(config)
+    quantization = quantization_config(config)
     tensors: dict[str, Tensor] = {}
     for name in [name for name, tensor in stored.items() if tensor.dtype.startswith("F8")]:
-        if key := next((name + suffix for suffix in ("_scale_inv", "_scale") if name + suffix in stored), None):
-            if "weight_scale_semantics" in settings:
-                raise unsupported("GPTQModel's FP8, whose scales divide")
-            codes = claim(stored, name, name, ["F8_E4M3"])
-            scales: Tensor = (table := claim(stored, name, key, (*FLOAT_TYPES, *_POWERS_OF_TWO)))
-            if table.dtype in _POWERS_OF_TWO:
-                scales = Stored(table.file, table.offset, table.shape, "F8_E8M0")
-            scales, height, group = scale_grid(
-                name, codes.shape, scales, [settings.get("weight_block_size", (128, 128))]
-            )
-            scheme = Scheme(Packing("fp8", "fp8", bits=8), scale_dtype(scales, config), "e4m3", group)
-            tensors[name] = PackedRows(name, codes.shape, scheme, codes, scales, height=height)
+        key = name + ("_scale_inv" if name + "_scale_inv" in stored else "_scale")
+        if key not in stored:
+            continue
+        if "weight_scale_semantics" in quantization:
+            raise unsupported("GPTQModel's FP8, whose scales divide")
+        codes = claim(stored, name, name, ["F8_E4M3"])
+        table = claim(stored, name, key, (*FLOAT_TYPES, *_POWERS_OF_TWO))
+        if table.dtype in _POWERS_OF_TWO:
+            table = Stored(table.file, table.offset, table.shape, "F8_E8M0")
+        block = quantization.get("weight_block_size", (128, 128))
+        scales, height, group = scale_grid(name, codes.shape, table, [block])
+        scheme = Scheme(Packing("fp8", "fp8", bits=8), scale_dtype(scales, config), "e4m3", group)
+        tensors[name] = PackedRows(name, codes.shape, scheme, codes, scales, height=height)
     return tensors

@@ -40,8 +40,9 @@ class _Experts(Tensor):
         from qconvert.kernels.unpack_scaled import mxfp4_columns
 
         for index, first, part in pieces(start, len(out), self.matrix_rows):
-            words, exponents = self._expert(self._codes, index).view(np.int32), self._expert(self._exponents, index)
-            with padded(out[part], 1, 32) as target:
+            words = self._expert(self._codes, index).view(np.int32)
+            exponents = self._expert(self._exponents, index)
+            with padded(out[part], rows=1, columns=32) as target:
                 line, scales = np.zeros(target.shape[1], np.int32), np.zeros(target.shape[1], np.float32)
                 mxfp4_columns(words, exponents, first, _LEVELS, _POWERS, line, scales, target)
 

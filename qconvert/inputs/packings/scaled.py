@@ -3,9 +3,11 @@
 The kernels check no bounds. Every size that they rely on is checked here, when a tensor is made.
 """
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -24,6 +26,7 @@ from qconvert.inputs.packings.config import model_dtype
 from qconvert.kernels.operand import KINDS
 
 Words: TypeAlias = NDArray[np.int32]
+Fill: TypeAlias = Callable[[int, int, Floats, Words], None]
 
 # zero point: (code - offset) * scale     signed: the same, for two's-complement bytes
 # bias:       code * scale + offset       e4m3:   the byte as a float, times scale
@@ -44,7 +47,37 @@ class Scheme:
     order: Stored | None = None  # act-order: each column's group, in place of runs of `group`
 
 
-class PackedRows(Tensor):
+class _Scaled(Tensor):
+    def __init__(self, name: str, shape: Sequence[int], scheme: Scheme) -> None:
+        if len(shape) < 2 or min(*shape, scheme.group) < 1:
+            raise damaged(name, "is not a matrix in groups", found=f"{show_shape(shape)} in groups of {scheme.group}")
+        check_shape(name, list(shape))
+        if scheme.order is not None:
+            expect(name, scheme.order, shape[-1:])
+        super().__init__(shape, scheme.dtype)
+        self.packing = scheme.packing
+        self._name = name
+        self._scheme = scheme
+        self._bits = scheme.packing.bits
+        self._group = min(scheme.group, self.width)
+        self._groups = ceil_div(self.width, scheme.group)  # in a row
+
+    def _decode_columns(self, table: Words, first: int, out: Floats) -> None:
+        """`table` has a column for each row: its scales, then its offsets, then its words."""
+        from qconvert.kernels import unpack_scaled
+
+        order = self._scheme.order
+        groups = np.arange(self.width, dtype=np.int32) // self._group if order is None else order.load()
+        if not 0 <= groups.min() <= groups.max() < self._groups:
+            raise damaged(self._name, "puts columns in groups that it has no scales for")
+        formula = unpack_scaled.FORMULAS[self._scheme.formula]
+        kind = KINDS[self.dtype]
+        square = scratch("scaled square", (16, 32), np.float32)
+        with padded(out, rows=16, columns=16) as target:
+            unpack_scaled.by_columns(table, self._groups, first, self._bits, groups, formula, kind, square, target)
+
+
+class PackedRows(_Scaled):
     """Each row's codes lie together. `scales` and `offsets` have a row for every `height` rows of a matrix."""
 
     def __init__(
@@ -57,38 +90,35 @@ class PackedRows(Tensor):
         offsets: Tensor | float = 0,
         height: int = 1,
     ) -> None:
-        _check_scheme(name, shape, scheme)
-        super().__init__(shape, scheme.dtype)
-        self.packing = scheme.packing
+        super().__init__(name, shape, scheme)
         code_bits = 8 * codes.row_bytes // codes.width if codes.size else 8
-        expect(name, codes, (*self.shape[:-1], ceil_div(self.width * scheme.packing.bits, code_bits)))
-        grid = (*self.shape[:-2], ceil_div(self.matrix_rows, height), ceil_div(self.width, scheme.group))
+        expect(name, codes, (*self.shape[:-1], ceil_div(self.width * self._bits, code_bits)))
         for table in (scales, offsets):
             if isinstance(table, Tensor):
-                expect(name, table, grid)
-        self._name, self._scheme, self._codes, self._height = name, scheme, codes, height
+                expect(name, table, (*self.shape[:-2], ceil_div(self.matrix_rows, height), self._groups))
+        self._codes = codes
         self._scales, self._offsets = scales, offsets
+        self._height = height
 
     def read_into(self, start: int, out: Floats) -> None:
         from qconvert.kernels import unpack_scaled
 
-        scheme, count, row_bytes = self._scheme, len(out), self._codes.row_bytes
-        scales, offsets = self._rows_of(self._scales, start, count), self._rows_of(self._offsets, start, count)
-        codes = self._codes.byte_range(start * row_bytes, (start + count) * row_bytes, "scaled codes")
-        group = min(scheme.group, self.width)
-        if scheme.packing.bits in (4, 8) and scheme.order is None and group % 32 == self.width % 32 == 0:
-            formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[self.dtype]
-            unpack_scaled.by_rows(codes, scheme.packing.bits, group, scales, offsets, formula, kind, out)
+        count = len(out)
+        scales = self._rows_of(self._scales, start, count)
+        offsets = self._rows_of(self._offsets, start, count)
+        codes = self._codes.row_range(start, start + count, "scaled codes")
+        if self._bits in (4, 8) and self._scheme.order is None and self._group % 32 == self.width % 32 == 0:
+            formula = unpack_scaled.FORMULAS[self._scheme.formula]
+            unpack_scaled.by_rows(codes, self._bits, self._group, scales, offsets, formula, KINDS[self.dtype], out)
             return
-        matrix = codes.reshape(count, row_bytes)
-        words = (np.pad(matrix, ((0, 0), (0, -row_bytes % 4))) if row_bytes % 4 else matrix).view(np.int32)
-        table = scratch("scaled table", (2 * scales.shape[1] + words.shape[1], count + _SPARE_COLUMNS), np.int32)
+        words = np.pad(codes.reshape(count, -1), ((0, 0), (0, -self._codes.row_bytes % 4))).view(np.int32)
+        table = scratch("scaled table", (2 * self._groups + words.shape[1], count + _SPARE_COLUMNS), np.int32)
         np.concatenate([scales.view(np.int32).T, offsets.view(np.int32).T, words.T], out=table[:, :count])
-        _decode_columns(self._name, scheme, table, 0, out)
+        self._decode_columns(table, 0, out)
 
     def _rows_of(self, table: Tensor | float, start: int, count: int) -> Floats:
         if not isinstance(table, Tensor):
-            return np.full((count, self._scales.width), table, np.float32)
+            return np.full((count, self._groups), table, np.float32)
         if self._height == 1:
             return table.read(start, start + count)
         matrix, row = np.divmod(np.arange(start, start + count), self.matrix_rows)
@@ -96,60 +126,36 @@ class PackedRows(Tensor):
         return rows
 
 
-class PackedColumns(Tensor):
+class PackedColumns(_Scaled):
     """GPTQ's and AWQ's matrices, stored transposed. A band of rows is gathered at a time, and kept while it is read.
 
     `scales` is [groups, rows]. `fill(begin, end, zeros, words)` sets the first columns of its two arrays to the zero
     points and to the words of rows begin..end, which are multiples of 32 or the matrix's end.
     """
 
-    def __init__(
-        self,
-        name: str,
-        shape: Sequence[int],
-        scheme: Scheme,
-        scales: Stored,
-        fill: Callable[[int, int, Floats, Words], None],
-    ) -> None:
-        _check_scheme(name, shape, scheme)
-        super().__init__(shape, scheme.dtype)
-        self.packing = scheme.packing
-        expect(name, scales, (ceil_div(self.width, scheme.group), self.rows))
-        self._name, self._scheme, self._scales, self._fill = name, scheme, scales, fill
-        self._height = 2 * scales.rows + ceil_div(self.width * scheme.packing.bits, 32)
-        self._band = 32 * ceil_div(self.rows, 32 * ceil_div(4 * self._height * self.rows, _BAND_BYTES))
+    def __init__(self, name: str, shape: Sequence[int], scheme: Scheme, scales: Stored, fill: Fill) -> None:
+        super().__init__(name, shape, scheme)
+        expect(name, scales, (self._groups, self.rows))
+        self._scales = scales
+        self._fill = fill
+        self._height = 2 * self._groups + ceil_div(self.width * self._bits, 32)
+        bands = ceil_div(4 * self._height * self.rows, _BAND_BYTES)
+        self._band = 32 * ceil_div(self.rows, 32 * bands)
 
     def read_into(self, start: int, out: Floats) -> None:
         for index, first, part in pieces(start, len(out), self._band):
-            _decode_columns(self._name, self._scheme, self._table(index), first, out[part])
+            table = recent((self, index), partial(self._gather, index * self._band))
+            self._decode_columns(table, first, out[part])
 
-    def _table(self, index: int) -> Words:
-        def gather() -> Words:
-            begin, end, count = index * self._band, min((index + 1) * self._band, self.rows), self._scales.rows
-            table = np.empty((self._height, end - begin + _SPARE_COLUMNS), np.int32)
-            table[:, end - begin :] = 0
-            floats = table[: 2 * count].view(np.float32)
-            for row, values in slabs(self._scales, begin, end):
-                floats[row : row + len(values), : end - begin] = values
-            self._fill(begin, end, floats[count:], table[2 * count :])
-            return table
-
-        return recent((self, index), gather)
-
-
-def _decode_columns(name: str, scheme: Scheme, table: Words, first: int, out: Floats) -> None:
-    from qconvert.kernels import unpack_scaled
-
-    width, count = out.shape[1], ceil_div(out.shape[1], scheme.group)
-    groups = (
-        np.arange(width, dtype=np.int32) // min(scheme.group, width) if scheme.order is None else scheme.order.load()
-    )
-    if not 0 <= groups.min() <= groups.max() < count:
-        raise damaged(name, "puts columns in groups that it has no scales for")
-    formula, kind = unpack_scaled.FORMULAS[scheme.formula], KINDS[scheme.dtype]
-    square = scratch("scaled square", (16, 32), np.float32)
-    with padded(out, 16, 16) as target:
-        unpack_scaled.by_columns(table, count, first, scheme.packing.bits, groups, formula, kind, square, target)
+    def _gather(self, begin: int) -> Words:
+        end = min(begin + self._band, self.rows)
+        table = np.empty((self._height, end - begin + _SPARE_COLUMNS), np.int32)
+        table[:, end - begin :] = 0
+        scales, zero_points, words = np.split(table, [self._groups, 2 * self._groups])
+        for row, values in slabs(self._scales, begin, end):
+            scales.view(np.float32)[row : row + len(values), : end - begin] = values
+        self._fill(begin, end, zero_points.view(np.float32), words)
+        return table
 
 
 @contextmanager
@@ -159,25 +165,26 @@ def padded(out: Floats, rows: int, columns: int) -> Iterator[Floats]:
     if shape == out.shape:
         yield out
     else:
-        yield (target := scratch("scaled padding", shape, np.float32))
+        target = scratch("scaled padding", shape, np.float32)
+        yield target
         out[:] = target[: out.shape[0], : out.shape[1]]
 
 
 def slabs(matrix: Stored, begin: int, end: int) -> Iterator[tuple[int, NDArray[Any]]]:
     """Columns begin..end, some multiple of 8 rows at a time: (first row, values that last until the next)."""
     element = NUMPY_TYPES[matrix.dtype]
-    is_sparse = (matrix.width - (end - begin)) * element.itemsize > _GAP_BYTES
-    step = 8 * ceil_div(_SLAB_BYTES, 8 * ((end - begin) * element.itemsize if is_sparse else matrix.row_bytes))
+    wanted_bytes = (end - begin) * element.itemsize
+    is_sparse = matrix.row_bytes - wanted_bytes > _GAP_BYTES
+    step = 8 * ceil_div(_SLAB_BYTES, 8 * (wanted_bytes if is_sparse else matrix.row_bytes))
     for row in range(0, matrix.rows, step):
-        count, at = min(step, matrix.rows - row), row * matrix.row_bytes
+        count = min(step, matrix.rows - row)
         if is_sparse:
             values = scratch("slab", (count, end - begin), element)
-            for line, data in enumerate(values.view(np.uint8)):
-                matrix.file.read_into(matrix.offset + at + line * matrix.row_bytes + begin * element.itemsize, data)
+            for line, data in enumerate(values.view(np.uint8), start=row):
+                matrix.file.read_into(matrix.offset + line * matrix.row_bytes + begin * element.itemsize, data)
             yield row, values
         else:
-            data = matrix.byte_range(at, at + count * matrix.row_bytes, "slab")
-            yield row, data.view(element).reshape(count, -1)[:, begin:end]
+            yield row, matrix.row_range(row, row + count, "slab").view(element).reshape(count, -1)[:, begin:end]
 
 
 def split_words(words: Words, bits: int) -> NDArray[np.uint8]:
@@ -198,28 +205,16 @@ def scale_grid(name: str, shape: Sequence[int], scales: Tensor, blocks: Sequence
         match block:
             case [int(height), int(group)] if height > 0 and group > 0:
                 grid = (*stack, ceil_div(rows, height), ceil_div(width, group))
-                if scales.shape in (
-                    grid,
-                    grid[:-1] if grid[-1] == 1 else grid,
-                    grid[:-2] if grid[-2:] == (1, 1) else grid,
-                ):
+                # The last one or two axes may be left out where they are 1.
+                if scales.size == math.prod(grid) and scales.shape in (grid, grid[:-1], grid[:-2]):
                     return views.reshape(scales, grid), min(height, rows), min(group, width)
-    raise damaged(
-        name, f"has scales that fit no block size in the config for {show_shape(shape)}", found=show_shape(scales.shape)
-    )
+    fault = f"has scales that fit no block size in the config for {show_shape(shape)}"
+    raise damaged(name, fault, found=show_shape(scales.shape))
 
 
 def scale_dtype(scales: Tensor, config: dict[str, Any]) -> str:
     """Libraries unpack to the type of 16-bit scales, and otherwise to the model's type."""
     return scales.dtype if scales.dtype in ("F16", "BF16") else model_dtype(config) or "BF16"
-
-
-def _check_scheme(name: str, shape: Sequence[int], scheme: Scheme) -> None:
-    if len(shape) < 2 or min(*shape, scheme.group) < 1:
-        raise damaged(name, "is not a matrix in groups", found=f"{show_shape(shape)} in groups of {scheme.group}")
-    check_shape(name, list(shape))
-    if scheme.order is not None:
-        expect(name, scheme.order, shape[-1:])
 
 
 def ceil_div(count: int, step: int) -> int:

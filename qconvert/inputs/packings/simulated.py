@@ -9,9 +9,12 @@ from qconvert.base.memory import recent, scratch
 from qconvert.core.packing import FOUR_BIT, FP4
 from qconvert.core.tensor import TILE_WEIGHTS, Tensor
 from qconvert.core.views import Computed
+from qconvert.inputs.packings.bitsandbytes import whole_blocks
+from qconvert.inputs.packings.scaled import ceil_div
 from qconvert.kernels.operand import KINDS
 
-_BLOCK, _SCALE_BLOCK = 64, 256
+_BLOCK = 64
+_SCALE_BLOCK = 256
 _GRID = 65535
 
 
@@ -36,20 +39,16 @@ class RoundTrip(Tensor):
     def __init__(self, source: Tensor, double_quant: bool, quant_type: str = "nf4") -> None:
         super().__init__(source.shape, source.dtype)
         self.packing = FOUR_BIT[quant_type]
-        self._source, self._double_quant = source, double_quant
+        self._source = source
+        self._double_quant = double_quant
 
     def read_into(self, start: int, out: Floats) -> None:
         from qconvert.kernels import unpack_round_trip
 
-        first, skip = divmod(start * self.width, _BLOCK)
-        count = -(-(skip + out.size) // _BLOCK)
-        is_whole = count * _BLOCK == out.size
-        values = out.reshape(-1) if is_whole else np.empty(count * _BLOCK, np.float32)
-        sizes = self._read_blocks(first, values)
-        scales = recent(self, self._rounded_scales)[first : first + count] if self._double_quant else sizes
-        unpack_round_trip.snap(values, sizes, scales, self.packing == FP4, KINDS[self.dtype])
-        if not is_whole:
-            out.reshape(-1)[:] = values[skip : skip + out.size]
+        with whole_blocks(start, out, _BLOCK) as (first, values):
+            sizes = self._read_blocks(first, values)
+            scales = recent(self, self._rounded_scales)[first : first + len(sizes)] if self._double_quant else sizes
+            unpack_round_trip.snap(values, sizes, scales, self.packing == FP4, KINDS[self.dtype])
 
     def _read_blocks(self, first: int, values: Floats) -> Floats:
         """Fill `values` from block `first` on, with zeros past the end. Returns each block's largest magnitude."""
@@ -60,7 +59,8 @@ class RoundTrip(Tensor):
         if skip == 0 and length % self.width == 0:
             self._source.read_into(row, values[:length].reshape(-1, self.width))
         else:
-            values[:length] = self._source.read(row, row - (-skip - length) // self.width).ravel()[skip : skip + length]
+            rows = self._source.read(row, row + ceil_div(skip + length, self.width))
+            values[:length] = rows.ravel()[skip : skip + length]
         values[length:] = 0
         sizes = np.empty(values.size // _BLOCK, np.float32)
         unpack_round_trip.largest(values.view(np.int32), sizes.view(np.int32))
@@ -68,7 +68,8 @@ class RoundTrip(Tensor):
 
     def _rounded_scales(self) -> Floats:
         """Double quantization centres the scales on their mean, so it takes a first pass over the matrix."""
-        blocks, step = -(-self.size // _BLOCK), TILE_WEIGHTS // _BLOCK
+        blocks = ceil_div(self.size, _BLOCK)
+        step = TILE_WEIGHTS // _BLOCK
         centred = np.zeros(blocks + -blocks % _SCALE_BLOCK, np.float32)
         for first in range(0, blocks, step):
             count = min(step, blocks - first)

@@ -120,7 +120,7 @@ def test_mlx_layouts_that_differ_from_transformers(tmp_path):
         open_checkpoint(tmp_path, "base")
 
 
-def test_mlx_as_a_method_without_its_settings():
+def test_mlx_as_a_method_without_its_config():
     stored, config = parts("mlx-int4")
     config["quantization_config"] = {"quant_method": "mlx"} | config.pop("quantization")
     assert "lacks MLX's `quantization`" in packings.unpack(stored, config)[1][0].message
