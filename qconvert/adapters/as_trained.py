@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from qconvert.adapters import load_in_4bit, record
@@ -17,83 +18,87 @@ from qconvert.models import registry
 from qconvert.models.family import Trait
 
 _CHOOSE = "choose the base with `--simulate-nf4`, `--simulate-fp4` or `--no-simulate-nf4`"
+_UNRECORDED = (
+    "base: 16-bit, since nothing records how training loaded it; after `load_in_4bit`, add "
+    "`--simulate-nf4`, or `--simulate-fp4` if `bnb_4bit_quant_type` was not set"
+)
 
 
 @dataclass(frozen=True)
-class Choice:
-    """The user's flags. What they leave open comes from the records."""
+class SimulationFlags:
+    """What they leave open comes from the records."""
 
-    quant_type: str | None = None
-    keeps_floats: bool = False
-    double_quant: bool | None = None
-    skip_modules: Sequence[str] | None = None
+    simulate_nf4: bool | None = None  # pass a 16-bit base through NF4, or keep it; None: as training recorded
+    simulate_fp4: bool = False
+    double_quant: bool | None = None  # of a simulated base: training's `bnb_4bit_use_double_quant`
+    skip_modules: Sequence[str] | None = None  # of a simulated base: training's `llm_int8_skip_modules`
+
+    @property
+    def quant_type(self) -> str | None:
+        if self.simulate_fp4:
+            return "fp4"
+        return "nf4" if self.simulate_nf4 else None
 
 
 def base_as_trained(
-    base: Checkpoint, adapters: Sequence[Adapter], choice: Choice, merged: Sequence[record.Entry]
+    base: Checkpoint, adapters: Sequence[Adapter], flags: SimulationFlags, merged: Sequence[record.Entry]
 ) -> tuple[Checkpoint, FourBit | None]:
-    """With a note on what it is, and the settings if it is simulated. `merged` is the record of an output to match."""
-    packings = show_packings(base.tensors.values())
-    if packings:
-        _require_no_simulation(choice, f"`{base.label}` is already packed as {packings}")
+    """With a note on what it is, and its config if it is simulated. `merged` is the record of an output to match."""
+    if packings := show_packings(base.tensors.values()):
+        if flags.quant_type or flags.double_quant or flags.skip_modules:
+            message = f"`{base.label}` is already packed as {packings}, and only a 16-bit base can be simulated"
+            given = f"`--simulate-{flags.quant_type}`" if flags.quant_type else "`--double-quant` and `--skip-module`"
+            raise refusal("simulate-nf4", message, f"leave out {given}")
         if adapters:
             advice = "for the 16-bit weights, give that release with `--base` and `--no-simulate-nf4`"
             base = _with_note(base, f"base: packed as {packings}; {advice}")
         return base, None
-    if choice.keeps_floats:
-        return base, None
 
-    entry = record.entry_of(adapters, merged)
-    if entry and record.SIMULATED in entry:
-        loading: Loading | None = Loading(record.simulation(entry))
-    elif choice.quant_type:
-        loading = None
-        with suppress(Refusal):  # the flag is the way past records that are damaged or disagree
-            loading = _agreed_loading(base, adapters)
-    else:
-        loading = _agreed_loading(base, adapters)
-        if loading and loading.is_quantized and not _is_to_be_quantized(base, adapters, loading):
-            loading = Loading()
-
-    settings = _settings(choice, loading)
-    if settings is None:
-        if loading is None and any(_may_be_qlora(adapter, base.config) for adapter in adapters):
-            note = (
-                "base: 16-bit, since nothing records how training loaded it; after `load_in_4bit`, add "
-                "`--simulate-nf4`, or `--simulate-fp4` if `bnb_4bit_quant_type` was not set"
-            )
-            base = _with_note(base, note)
-        return base, None
-    load_in_4bit.check_model(base.config)
-    base = load_in_4bit.simulate(base, settings)
-    note = f"base: {sum(bool(tensor.packing) for tensor in base.tensors.values())} layers passed through {settings}"
-    if loading and not choice.quant_type:
-        note += f", as `{loading.source.name}` records of training; `--no-simulate-nf4` keeps the 16-bit weights"
-    return _with_note(base, note), settings
+    loading = _loading(base, adapters, flags, merged)
+    four_bit = _four_bit(flags, loading or Loading())
+    if four_bit:
+        base = load_in_4bit.simulate(base, four_bit)
+        note = f"base: {sum(bool(tensor.packing) for tensor in base.tensors.values())} layers passed through {four_bit}"
+        if loading and not flags.quant_type:
+            note += f", as `{loading.source.name}` records of training; `--no-simulate-nf4` keeps the 16-bit weights"
+        base = _with_note(base, note)
+    elif loading is None and any(_may_be_qlora(adapter, base.config) for adapter in adapters):
+        base = _with_note(base, _UNRECORDED)
+    return base, four_bit
 
 
 def _with_note(base: Checkpoint, note: str) -> Checkpoint:
     return replace(base, notes=(*base.notes, note))
 
 
-def _require_no_simulation(choice: Choice, reason: str) -> None:
-    if choice.quant_type or choice.double_quant or choice.skip_modules:
-        flags = f"`--simulate-{choice.quant_type}`" if choice.quant_type else "`--double-quant` and `--skip-module`"
-        raise refusal("simulate-nf4", f"{reason}, and only a 16-bit base can be simulated", f"leave out {flags}")
+def _loading(
+    base: Checkpoint, adapters: Sequence[Adapter], flags: SimulationFlags, merged: Sequence[record.Entry]
+) -> Loading | None:
+    """None if nothing says how training held the base."""
+    if flags.simulate_nf4 is not None and not flags.quant_type:
+        return Loading()
+    entry = record.entry_of(adapters, merged)
+    if entry and record.SIMULATED in entry:
+        return Loading(record.simulation(entry))
+    if flags.quant_type:
+        with suppress(Refusal):  # the flag is the way past records that are damaged or disagree
+            return _agreed_loading(base, adapters)
+        return None
+    loading = _agreed_loading(base, adapters)
+    if loading and loading.four_bit and not _is_to_be_quantized(base, adapters, loading):
+        return Loading()
+    return loading
 
 
 def _agreed_loading(base: Checkpoint, adapters: Sequence[Adapter]) -> Loading | None:
     """An adapter with no record goes along with the others."""
-    loadings = [loading for adapter in adapters if (loading := recorded_loading(adapter))]
-    for other in loadings[1:]:
-        first = loadings[0]
-        if _effect(other, base) != _effect(first, base):
-            message = (
-                f"the adapters were trained on different bases: `{first.source}` records {first}, and "
-                f"`{other.source}` {other if str(other) != str(first) else 'that with other modules skipped'}"
-            )
-            raise refusal("base-as-trained", message, _CHOOSE)
-    return next((loading for loading in loadings if loading.is_quantized), loadings[0] if loadings else None)
+    loadings = [loading for adapter in adapters if (loading := recorded_loading(adapter, base.config))]
+    for first, second in pairwise(loadings):
+        if _effect(first, base) != _effect(second, base):
+            other = second if str(second) != str(first) else "that with other modules skipped"
+            records = f"`{first.source}` records {first}, and `{second.source}` {other}"
+            raise refusal("base-as-trained", f"the adapters were trained on different bases: {records}", _CHOOSE)
+    return max(loadings, key=lambda loading: loading.is_quantized, default=None)
 
 
 def _effect(loading: Loading, base: Checkpoint) -> object:
@@ -106,12 +111,10 @@ def _effect(loading: Loading, base: Checkpoint) -> object:
 def _is_to_be_quantized(base: Checkpoint, adapters: Sequence[Adapter], loading: Loading) -> bool:
     """Quantizing a merged folder wipes out the updates in it, which is right only if training did so too."""
     earlier = record.merged_adapters(base.metadata)
-    if not earlier or not loading.four_bit:
-        return True
     named = {record.bare_name(adapter.base) for adapter in adapters if adapter.base}
-    if record.bare_name(record.public_name(base.label)) in named:
+    if not earlier or record.bare_name(record.public_name(base.label)) in named:
         return True
-    if record.bare_name(str(earlier[0].get("base"))) not in named:
+    if record.bare_name(earlier[0].get("base")) not in named:
         message = (
             f"`{loading.source}` records 4-bit training, and `{base.label}` is a merged model under another name than "
             "the adapter's base"
@@ -126,33 +129,33 @@ def _is_to_be_quantized(base: Checkpoint, adapters: Sequence[Adapter], loading: 
     return False
 
 
-def _settings(choice: Choice, loading: Loading | None) -> FourBit | None:
-    settings = loading.four_bit if loading else None
-    if choice.quant_type:
-        settings = replace(settings or FourBit(), quant_type=choice.quant_type)
-        if settings.experts == "unknown":  # a flag asks for transformers' own rules
-            settings = replace(settings, experts="float")
-    if settings is None:
-        if loading and loading.other:
+def _four_bit(flags: SimulationFlags, loading: Loading) -> FourBit | None:
+    """The record, with the flags laid over it."""
+    four_bit = loading.four_bit
+    if flags.quant_type:
+        four_bit = replace(four_bit or FourBit(), quant_type=flags.quant_type)
+        if four_bit.experts == "unknown":  # a flag asks for transformers' own rules
+            four_bit = replace(four_bit, experts="float")
+    if four_bit is None:
+        if loading.other:
             _answer_other(loading)
-        if choice.double_quant or choice.skip_modules:
+        if flags.double_quant or flags.skip_modules:
             message = "`--double-quant` and `--skip-module` describe a simulated base"
             raise refusal("usage", message, "add `--simulate-nf4` or `--simulate-fp4`")
         return None
-    if choice.double_quant is not None:
-        settings = replace(settings, double_quant=choice.double_quant)
-    if choice.skip_modules:
-        settings = replace(settings, skip_modules=tuple(choice.skip_modules))
-    return settings
+    if flags.double_quant is not None:
+        four_bit = replace(four_bit, double_quant=flags.double_quant)
+    if flags.skip_modules:
+        four_bit = replace(four_bit, skip_modules=tuple(flags.skip_modules))
+    return four_bit
 
 
 def _answer_other(loading: Loading) -> None:
     message = f"`{loading.source}` records training on a base quantized with {loading}, which qconvert cannot reproduce"
-    if loading.is_8_bit:
-        warn(f"{message}; the 16-bit weights are used, which 8 bits differ from by a few percent at most")
-        return
-    hint = "give the quantized model with `--base`, or merge into the 16-bit weights with `--no-simulate-nf4`"
-    raise refusal("base-as-trained", message, hint)
+    if not loading.is_8_bit:
+        hint = "give the quantized model with `--base`, or merge into the 16-bit weights with `--no-simulate-nf4`"
+        raise refusal("base-as-trained", message, hint)
+    warn(f"{message}; the 16-bit weights are used, which 8 bits differ from by a few percent at most")
 
 
 def _may_be_qlora(adapter: Adapter, config: dict[str, Any]) -> bool:

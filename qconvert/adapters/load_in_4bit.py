@@ -18,15 +18,17 @@ from qconvert.inputs.packings.simulated import RoundTrip, cast
 from qconvert.models import anatomy, registry
 from qconvert.models.family import Trait
 from qconvert.models.loading import is_conv1d
+from qconvert.models.names import EMBEDDING_MODULES
 
 # A mixture's routers and experts: transformers 5 leaves them `float`, and in transformers 4 they were `linear` layers.
 Experts: TypeAlias = Literal["float", "linear", "unknown"]
 
 # Each pattern matches the end of a module's name.
-_HEAD = r"(^|\.)(lm_head|embed_out|output_projection|score)|^(proj_out|output)|(predictions|lm_head)\.decoder"
+# Beside the one that `anatomy` names: a classifier's, and those of models that the registry does not list.
+_HEAD = r"(^|\.)(lm_head|score|output_projection|(lm_head|predictions)\.decoder)|^output"
 _EMBEDDING = (
-    r"(^|\.)(embed(_tokens(_per_layer)?|_positions|_in)?|(\w+_)?(?<!patch_)embeddings?(_table)?|(\w+_)embed|\w+_emb"
-    r"|shared|wte|wpe|relative_attention_bias)"
+    rf"(^|\.)({'|'.join(EMBEDDING_MODULES)}|embed(_tokens_per_layer|_positions)?|(\w+_)?(?<!patch_)embeddings?(_table)?"
+    r"|\w+_embed|\w+_emb|shared|wpe|relative_attention_bias)"
 )
 # torch's attention has a subclass of its own.
 _NOT_LINEAR = re.compile(rf"({_EMBEDDING}|\.head\.attention\.out_proj)$")
@@ -35,7 +37,7 @@ _MIXTURE = re.compile(r"\.(gate|router|router\.layer|experts\.\d+\.\w+)$")
 
 @dataclass(frozen=True)
 class FourBit:
-    """How a base was loaded: the settings of `BitsAndBytesConfig` that decide its values."""
+    """How a base was loaded: the arguments of `BitsAndBytesConfig` that decide its values."""
 
     quant_type: str = "nf4"
     double_quant: bool = False
@@ -47,38 +49,44 @@ class FourBit:
         return self.quant_type + (" with double quantization" if self.double_quant else "")
 
 
-def simulate(checkpoint: Checkpoint, settings: FourBit) -> Checkpoint:
+def simulate(checkpoint: Checkpoint, four_bit: FourBit) -> Checkpoint:
     """The float checkpoint, as transformers and bitsandbytes give it back."""
     config = checkpoint.config
-    floats, packed = _floats(checkpoint), packed_names(checkpoint, settings)
+    check_model(config)
+    floats = _floats(checkpoint)
+    packed = packed_names(checkpoint, four_bit)
     tensors = dict(checkpoint.tensors)
     # A float32 release loses bits in its other weights too. From one 16-bit type to the other, next to none do.
-    if settings.dtype in ("BF16", "F16") and all(floats[name].dtype == "F32" for name in packed):
+    if four_bit.dtype in ("BF16", "F16") and all(floats[name].dtype == "F32" for name in packed):
         kept = registry.KEPT_IN_FLOAT32.get(str(config.get("model_type")))
         for name, tensor in floats.items():
             module, _, role = name.rpartition(".")
             if role in ("weight", "bias") and not (kept and module.endswith(kept)):
-                tensors[name] = cast(tensor, settings.dtype)
+                tensors[name] = cast(tensor, four_bit.dtype)
     for name in packed:
-        tensors[name] = _round_trip(floats[name], settings, is_conv1d(config, name))
+        tensors[name] = _round_trip(floats[name], four_bit, is_conv1d(config, name))
     return replace(checkpoint, tensors=tensors)
 
 
-def packed_names(checkpoint: Checkpoint, settings: FourBit) -> list[str]:
+def packed_names(checkpoint: Checkpoint, four_bit: FourBit) -> list[str]:
     matrices = [name for name, tensor in _floats(checkpoint).items() if len(tensor.shape) == 2]
-    return packed_weights(matrices, checkpoint.config, settings.skip_modules, _packs_experts(checkpoint, settings))
+    with_experts = four_bit.experts != "float" and any(".experts." in name for name in checkpoint.tensors)
+    are_experts_known = four_bit.experts == "linear" and registry.has_trait(checkpoint.config, Trait.HAD_LINEAR_EXPERTS)
+    if with_experts and not are_experts_known:
+        raise _unknown_layers(checkpoint.config)
+    return packed_weights(matrices, checkpoint.config, four_bit.skip_modules, with_experts)
 
 
 def _floats(checkpoint: Checkpoint) -> dict[str, Tensor]:
     return {name: tensor for name, tensor in checkpoint.tensors.items() if tensor.size and tensor.dtype in TORCH_NAMES}
 
 
-def _round_trip(weight: Tensor, settings: FourBit, is_transposed: bool) -> Tensor:
+def _round_trip(weight: Tensor, four_bit: FourBit, is_transposed: bool) -> Tensor:
     if is_transposed:
-        return views.transpose(_round_trip(views.transpose(weight), settings, False))
-    if settings.dtype and settings.dtype != weight.dtype:
-        weight = cast(weight, settings.dtype)
-    return RoundTrip(weight, settings.double_quant, settings.quant_type)
+        return views.transpose(_round_trip(views.transpose(weight), four_bit, is_transposed=False))
+    if four_bit.dtype and four_bit.dtype != weight.dtype:
+        weight = cast(weight, four_bit.dtype)
+    return RoundTrip(weight, four_bit.double_quant, four_bit.quant_type)
 
 
 def can_simulate(config: dict[str, Any]) -> bool:
@@ -99,21 +107,14 @@ def _unknown_layers(config: dict[str, Any]) -> Refusal:
     return refusal("simulate-nf4", message, hint)
 
 
-def _packs_experts(checkpoint: Checkpoint, settings: FourBit) -> bool:
-    if settings.experts == "float" or not any(".experts." in name for name in checkpoint.tensors):
-        return False
-    if settings.experts == "unknown" or not registry.has_trait(checkpoint.config, Trait.HAD_LINEAR_EXPERTS):
-        raise _unknown_layers(checkpoint.config)
-    return True
-
-
 def packed_weights(
     matrices: Sequence[str], config: dict[str, Any], skip_modules: Sequence[str] | None, with_experts: bool = False
 ) -> list[str]:
     """As in transformers, a list of modules to skip replaces the default one, which holds the head."""
     skipped = [] if skip_modules is None else [_module_pattern(pattern) for pattern in skip_modules]
     if skip_modules is None or anatomy.ties_head(config, is_head_stored=True):
-        skipped.append(re.compile(rf"({_HEAD})$"))
+        head = re.escape(anatomy.usual_head_name(config).removesuffix(".weight"))
+        skipped.append(re.compile(rf"({_HEAD}|^{head})$"))
     if suffix := registry.KEPT_IN_FLOAT32.get(str(config.get("model_type"))):
         skipped.append(re.compile(re.escape(suffix) + "$"))
 

@@ -1,7 +1,7 @@
 """The record of merged adapters in a checkpoint's metadata, which keeps one from being merged twice.
 
 Each entry has the adapter's `name`, `base`, `weight` and `fingerprint`. The oldest records have no more. Others also
-have a `sketch` of the update, and under `simulated` the 4-bit settings that the base passed through, or null.
+have a `sketch` of the update, and under `simulated` the 4-bit config that the base passed through, or null.
 """
 
 import hashlib
@@ -47,17 +47,16 @@ def with_record(checkpoint: Checkpoint, adapters: Sequence[Adapter], weights: Se
         if identity in known:
             message = f"`{adapter.label}` has the same weights as another of the adapters given"
             raise refusal("already-merged", message, "give it once, with `--weight` if it should count more")
-        name, base = public_name(adapter.label), public_name(checkpoint.label)
-        sample = sketch.to_json(sketch.sketch(adapter))
-        entries.append({"name": name, "base": base, "weight": weight, "fingerprint": identity, "sketch": sample})
+        entry = {"name": public_name(adapter.label), "base": public_name(checkpoint.label), "weight": weight}
+        entries.append(entry | {"fingerprint": identity, "sketch": sketch.to_json(sketch.sketch(adapter))})
     return _with_entries(checkpoint.metadata, entries)
 
 
-def with_simulation(checkpoint: Checkpoint, count: int, settings: FourBit | None) -> Checkpoint:
+def with_simulation(checkpoint: Checkpoint, count: int, four_bit: FourBit | None) -> Checkpoint:
     """Record what the base of the last `count` adapters passed through."""
     entries = merged_adapters(checkpoint.metadata)
     for entry in entries[-count:]:
-        entry[SIMULATED] = settings and asdict(settings)
+        entry[SIMULATED] = four_bit and asdict(four_bit)
     return replace(checkpoint, metadata=_with_entries(checkpoint.metadata, entries))
 
 
@@ -91,10 +90,13 @@ def simulation(entry: Entry) -> FourBit | None:
 def simulation_flags(metadata: Mapping[str, Any]) -> list[str]:
     """The flags that give the base of the last adapter alone."""
     entries = merged_adapters(metadata)
-    if not entries or not (settings := simulation(entries[-1])):
+    four_bit = simulation(entries[-1]) if entries else None
+    if not four_bit:
         return []
-    flags = [f"--simulate-{settings.quant_type}", *["--double-quant"] * settings.double_quant]
-    return flags + [f"--skip-module={name}" for name in settings.skip_modules or ()]
+    flags = [f"--simulate-{four_bit.quant_type}"]
+    if four_bit.double_quant:
+        flags.append("--double-quant")
+    return flags + [f"--skip-module={name}" for name in four_bit.skip_modules or ()]
 
 
 def fingerprint(adapter: Adapter) -> str:

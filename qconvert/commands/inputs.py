@@ -7,11 +7,12 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from qconvert.adapters import is_adapter, load_in_4bit, merge_adapters, open_adapter_at, record
-from qconvert.adapters.as_trained import Choice, base_as_trained
+from qconvert.adapters.as_trained import SimulationFlags, base_as_trained
 from qconvert.adapters.contents import refuse_adapters_within
 from qconvert.adapters.load_in_4bit import FourBit
 from qconvert.adapters.named_base import SNAPSHOT, named_base
 from qconvert.adapters.repeats import refuse_repeats
+from qconvert.adapters.trainers.records import read_start
 from qconvert.base.errors import refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
@@ -26,16 +27,12 @@ Precheck: TypeAlias = Callable[[dict[str, Any]], object]
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(SimulationFlags):
     """The keyword arguments that name a model."""
 
     base: Source | None = None  # None: the base that the adapters name
     adapters: Sequence[Source] | None = None
     weights: Sequence[float] | None = None  # one for each adapter
-    simulate_nf4: bool | None = None  # pass a 16-bit base through NF4, or keep it; None: as training recorded
-    simulate_fp4: bool = False
-    double_quant: bool | None = None  # of a simulated base: training's `bnb_4bit_use_double_quant`
-    skip_modules: Sequence[str] | None = None  # of a simulated base: training's `llm_int8_skip_modules`
 
 
 def open_model(model: Source | None, inputs: Inputs, precheck: Precheck | None = None) -> Checkpoint:
@@ -49,8 +46,9 @@ def open_model(model: Source | None, inputs: Inputs, precheck: Precheck | None =
 def open_inputs(
     model: Source | None, inputs: Inputs, precheck: Precheck | None = None, merged: Sequence[record.Entry] = ()
 ) -> tuple[Checkpoint, FourBit | None]:
-    """That model, and the settings of its base if that is simulated. `merged` is the record of an output to match."""
-    choice = _choice(inputs)
+    """That model, and how its base is simulated, if it is. `merged` is the record of an output to match."""
+    if inputs.simulate_nf4 and inputs.simulate_fp4:
+        raise refusal("usage", "`--simulate-nf4` and `--simulate-fp4` are two different bases", "give one of them")
     base, places = _roles(model, inputs)
     if inputs.weights and not places:
         raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
@@ -60,7 +58,7 @@ def open_inputs(
         hint = "give it with `--adapter`, after any that it was trained on top of, and the whole model with `--base`"
         raise refusal("base-is-adapter", f"the base `{base.label}` is an adapter", hint)
     config = read_config(base.folder, base.label)
-    if choice.quant_type:
+    if inputs.quant_type:
         load_in_4bit.check_model(config)
     if precheck:
         precheck(config)
@@ -68,7 +66,7 @@ def open_inputs(
     if not adapters and inputs.base is None:  # `--base` alone converts a model as it is
         refuse_adapters_within(base, stored.metadata)
     stored = replace(stored, notes=tuple(note for place in (base, *places) for note in place.notes))
-    checkpoint, simulated = base_as_trained(stored, adapters, choice, merged)
+    checkpoint, simulated = base_as_trained(stored, adapters, inputs, merged)
     if not adapters:
         return checkpoint, simulated
     checkpoint = merge_adapters(checkpoint, adapters, inputs.weights or None)
@@ -76,21 +74,10 @@ def open_inputs(
     return record.with_simulation(checkpoint, len(adapters), simulated), simulated
 
 
-def _choice(inputs: Inputs) -> Choice:
-    if inputs.simulate_nf4 and inputs.simulate_fp4:
-        raise refusal("usage", "`--simulate-nf4` and `--simulate-fp4` are two different bases", "give one of them")
-    quant_type = "fp4" if inputs.simulate_fp4 else "nf4" if inputs.simulate_nf4 else None
-    keeps_floats = inputs.simulate_nf4 is not None and not quant_type
-    if keeps_floats and (inputs.double_quant or inputs.skip_modules):
-        raise refusal("usage", "`--double-quant` and `--skip-module` describe a simulated base", "add `--simulate-nf4`")
-    return Choice(quant_type, keeps_floats, inputs.double_quant, inputs.skip_modules)
-
-
 def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[Location]]:
     """The base if one is given, and the adapters. MODEL joins whichever it is."""
-    given, names = inputs.base, inputs.adapters or ()
-    adapters = [locate(name) for name in names]
-    base = None if given is None else locate(given)
+    adapters = [locate(name) for name in inputs.adapters or ()]
+    base = None if inputs.base is None else locate(inputs.base)
     if model is None and (base or adapters):
         return base, adapters
     place = locate("." if model is None else model)
@@ -129,7 +116,4 @@ def _is_quantized_release(checkpoint: Checkpoint) -> bool:
     if re.search(r"bnb-[48]bit$", name, re.IGNORECASE):
         return True
     card = checkpoint.folder / "README.md"
-    if not os.path.isfile(card):
-        return False
-    with card.open("rb") as file:
-        return bool(re.search(rb"(?m)^base_model_relation: *quantized", file.read(1 << 16)))
+    return os.path.isfile(card) and bool(re.search(r"(?m)^base_model_relation: *quantized", read_start(card)))

@@ -27,6 +27,7 @@ pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning", "ig
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 SWIFT = {"quant_method": "bnb", "quant_bits": 4, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 FACTORY = "finetuning_type: lora\nstage: sft\n"
+RECIPE = FACTORY + "model_name_or_path: org/base\n"
 CARD = "## Training procedure\n\n\nThe following `bitsandbytes` quantization config was used during training:\n"
 AXOLOTL = "<details><summary>See axolotl config</summary>\n\naxolotl version: `0.9`\n```yaml\n{}\n```\n"
 
@@ -90,15 +91,25 @@ def assert_base(checkpoint, quant_type=None, double_quant=False, dtype=torch.flo
             ("nf4", False),
         ),
         ({"README.md": AXOLOTL.format("adapter: qlora\nload_in_4bit: true")}, ("nf4", True)),
-        ({"qlora.yml": "base_model: x\nadapter: qlora\nload_in_4bit: true"}, ("nf4", True)),
+        ({"qlora.yml": "base_model: org/base\nadapter: qlora\nload_in_4bit: true"}, ("nf4", True)),
         (
             {
-                "sft.yaml": FACTORY + "model_name_or_path: x\nquantization_bit: 4\nquantization_type: fp4",
+                "sft.yaml": FACTORY + "model_name_or_path: org/base\nquantization_bit: 4\nquantization_type: fp4",
                 "export.yaml": "model_name_or_path: x\nexport_dir: y",
             },
             ("fp4", True),
         ),
-        ({"config.json": {"model_type": "llama"}}, ()),
+        ({"sft_args.json": {"sft_type": "lora", "quantization_bit": 4, "dtype": "fp16"}}, ("nf4", True, torch.float16)),
+        (
+            {
+                "train.yaml": RECIPE + "do_train: true\nquantization_bit: 4",
+                "predict.yaml": RECIPE + "do_predict: true",
+            },
+            ("nf4", True),
+        ),
+        ({"sft_args.json": {"sft_type": "lora", "quant_method": None, "quantization_bit": 0}}, ()),
+        ({"args.json": SWIFT | {"quant_method": "none"}}, ()),
+        ({"config.json": {"model_type": "llama", "use_cache": False}}, ()),
         ({"args.json": SWIFT | {"quant_method": None, "quant_bits": None}}, ()),
         ({"adapter_config.json": {"unsloth_training_method": "lora", "unsloth_load_in_4bit": False}}, ()),
         ({"training_args.yaml": FACTORY}, ()),
@@ -133,7 +144,7 @@ def test_flags_override_the_record(inputs, base):
         ({"config.json": config(quant_method="gptq", bits=4)}, "4-bit gptq"),
         ({"torchtune_config.yaml": "model:\n  _component_: torchtune.models.llama3.qlora_llama3_8b"}, "torchao"),
         ({"README.md": AXOLOTL.format("load_in_4bit: true\nnf4_backend: torchao"), "config.json": config(**NF4)}, "ao"),
-        ({"training_args.yaml": "quantization_bit: [4"}, "not valid YAML"),
+        ({"torchtune_config.yaml": "model: [4"}, "not valid YAML"),
     ],
 )
 def test_what_cannot_be_reproduced_is_refused(files, words):
@@ -141,6 +152,33 @@ def test_what_cannot_be_reproduced_is_refused(files, words):
         open_model(adapter(files), Inputs())
     assert_base(open_model("run", Inputs(simulate_nf4=False)))
     assert_base(open_model("run", Inputs(simulate_nf4=True)), "nf4")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"other.yaml": FACTORY + "model_name_or_path: org/other\ndo_train: true\nquantization_bit: 4"},
+        {"predict.yaml": RECIPE + "do_predict: true\nadapter_name_or_path: .\nquantization_bit: 4"},
+        {"script.yaml": RECIPE + "do_train: true\nload_in_4bit: true"},
+        {"args.json": {"quant_method": None, "load_in_4bit": True}},
+        {"args.json": {"quant_method": "none"}},
+        {"args.json": "[1, 2]"},
+    ],
+)
+def test_files_of_other_jobs_are_no_record(files):
+    assert_unrecorded(adapter(files, "run/checkpoint-40"))
+
+
+def test_the_config_of_the_base_or_of_an_export_is_no_record():
+    assert_unrecorded(adapter({"config.json": Path("base/config.json").read_text()}, "run/checkpoint-40"))
+    write_base(Path("run"), quantization_config={"quant_method": "awq", "bits": 4})
+    assert_unrecorded("run/checkpoint-40")
+
+
+def assert_unrecorded(folder):
+    checkpoint = open_model(folder, Inputs())
+    assert_base(checkpoint)
+    assert any("nothing records" in note for note in checkpoint.notes)
 
 
 def test_8_bit_training_gets_the_16_bit_base_and_a_warning():

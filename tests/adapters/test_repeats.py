@@ -24,10 +24,10 @@ QUERY = "model.layers.0.self_attn.q_proj.weight"
 RELEASED = GOLDEN / "released-4384088"
 
 
-def train(model, task, steps, shared_rows=0):
-    """`shared_rows` are those of task 1, as a chat format is shared between data sets."""
+def train(model, task, steps, shared_tokens=0):
+    """The first `shared_tokens` of each row are task 1's, as a chat format is shared between data sets."""
     ids, shared = (torch.randint(96, (4, 16), generator=torch.Generator().manual_seed(seed)) for seed in (task, 1))
-    ids[:shared_rows] = shared[:shared_rows]
+    ids[:, :shared_tokens] = shared[:, :shared_tokens]
     optimizer = torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
     with torch.enable_grad():
         for _ in range(steps):
@@ -59,7 +59,7 @@ def trained(tmp_path_factory):
     train(model, 3, 30)
     model.save_pretrained(root / "stranger")
     model = start()
-    train(model, 4, 30, shared_rows=3)
+    train(model, 4, 30, shared_tokens=15)
     model.save_pretrained(root / "cousin")
     model = peft.PeftModel.from_pretrained(start().unload(), root / "sft")
     model.merge_and_unload().save_pretrained(root / "sft-by-peft")
