@@ -1,22 +1,22 @@
-"""The end of every writing command: run the plan, check the result, publish it."""
+"""The end of every writing command: check the plan, run it, check the result, publish it."""
 
 import shutil
 import time
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from qconvert.base.errors import Problem, Refusal, refuse_errors
+from qconvert.base.errors import Refusal
 from qconvert.base.reports import Conversion, PlannedTensor, Progress, Variant
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.core.plan import Entry, Outcome, Plan, WeightFile
+from qconvert.core.plan import Entry, Outcome, Plan
 from qconvert.core.tally import Tally
 from qconvert.engine.publish import Contents, Destination
 from qconvert.engine.publish.record import side_digests, with_record
 from qconvert.outputs.hf.side_files import TERMS
 from qconvert.outputs.hf.weights import READ_BY_LOADERS
+from qconvert.verification.guard import as_planned, as_written, by_variant, guard
 
 
 @dataclass(frozen=True)
@@ -36,47 +36,32 @@ def deliver(
     options: RunOptions,
     *,
     is_folder: bool,
-    check: Callable[[Path], Iterable[Problem]],
+    check: object = None,
     keep_update: bool = True,
     other_inputs: Sequence[Path] = (),
 ) -> Conversion:
-    """Write `plan` as the folder `output`, or, if it is no folder, as files in `output`'s parent.
-
-    `check` gets the folder that holds the finished files, before they are published. It need only read
-    headers: the executor refuses values that are not finite as it writes them.
-    """
+    """Write `plan` as the folder `output`, or, if it is no folder, as files in `output`'s parent."""
     started = time.perf_counter()
-    inputs = [checkpoint.folder, *checkpoint.adapter_folders, *(file.path for file in checkpoint.files), *other_inputs]
+    for subject in as_planned(checkpoint, plan):
+        guard(subject)
     digests = side_digests(plan)
     plan = replace(plan, files=[with_record(file, digests) for file in plan.files])
     read_with = READ_BY_LOADERS if "config.json" in digests else ()
     contents = Contents([file.name for file in plan.files], digests, read_with, optional=TERMS)
+    inputs = [checkpoint.folder, *checkpoint.adapter_folders, *(file.path for file in checkpoint.files), *other_inputs]
     destination = Destination(output, contents, is_folder, inputs, force=options.force)
-    outcomes: dict[Entry, Outcome] = {}
     size = plan.nbytes + sum(file.bytes_to_fetch(output) for file in checkpoint.files)
     if options.dry_run:
         _warn_of_space(destination, size)
+        variants = _variants(plan, {})
     else:
-        from qconvert.engine.executor import run
-
         with destination.staged(size) as staging:
-            for file in checkpoint.files:
-                file.fetch()
-            for name, content in plan.side_files.items():
-                (staging / name).parent.mkdir(parents=True, exist_ok=True)
-                if isinstance(content, bytes):
-                    (staging / name).write_bytes(content)
-                else:
-                    shutil.copyfile(content, staging / name)
-            outcomes = run(plan.files, staging, options.threads, options.progress, keep_update)
-            if plan.deferred:
-                plan.deferred.write(staging, outcomes, options.threads)
-            for file in checkpoint.files:
-                file.check_unchanged()
-            refuse_errors(check(staging))
+            variants = _variants(plan, _write(checkpoint, plan, staging, options, keep_update))
+            # Headers suffice: the executor refuses values that are not finite as it writes them.
+            for subject in as_written(staging, plan):
+                guard(subject)
             if keep_update:
-                _warn_of_lost_update(plan.files, _variants(plan.files, outcomes))
-    variants = _variants(plan.files, outcomes)
+                _warn_of_lost_update(plan, variants)
     kept = [variant.update_kept for variant in variants if variant.update_kept is not None]
     return Conversion(
         output=str(output),
@@ -97,6 +82,27 @@ def deliver(
     )
 
 
+def _write(
+    checkpoint: Checkpoint, plan: Plan, folder: Path, options: RunOptions, keep_update: bool
+) -> dict[Entry, Outcome]:
+    from qconvert.engine.executor import run
+
+    for file in checkpoint.files:
+        file.fetch()
+    for name, content in plan.side_files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if isinstance(content, bytes):
+            (folder / name).write_bytes(content)
+        else:
+            shutil.copyfile(content, folder / name)
+    outcomes = run(plan.files, folder, options.threads, options.progress, keep_update)
+    if plan.deferred:
+        plan.deferred.write(folder, outcomes, options.threads)
+    for file in checkpoint.files:
+        file.check_unchanged()
+    return outcomes
+
+
 def _warn_of_space(destination: Destination, size: int) -> None:
     """No refusal, since a dry run is how to learn what an output needs."""
     try:
@@ -106,25 +112,21 @@ def _warn_of_space(destination: Destination, size: int) -> None:
         warn(f"{problem.message}: it needs {problem.expected}, and there are {problem.found}")
 
 
-def _warn_of_lost_update(files: list[WeightFile], variants: list[Variant]) -> None:
+def _warn_of_lost_update(plan: Plan, variants: list[Variant]) -> None:
     """A 16-bit output keeps an update by rounding some weights the other way, which a tiny one may have too few of."""
-    for variant in variants:
-        group = [file for file in files if file.variant == variant.name]
-        types = {entry.type for file in group for entry in file.entries if entry.tensor.parts} - {"F32"}
+    for variant, files in zip(variants, by_variant(plan).values(), strict=True):
+        types = {entry.type for file in files for entry in file.entries if entry.tensor.parts} - {"F32"}
         if variant.update_kept is not None and variant.update_kept < 0.9 and types in ({"BF16"}, {"F16"}):
-            flag = "--outtype" if group[0].name.endswith(".gguf") else "--dtype"
+            flag = "--outtype" if files[0].name.endswith(".gguf") else "--dtype"
             dtype = types.pop().lower()
             warn(f"{dtype} holds only {variant.update_kept:.2f} of so small an update; `{flag} f32` holds all of it")
 
 
-def _variants(files: list[WeightFile], outcomes: dict[Entry, Outcome]) -> list[Variant]:
-    groups: dict[str, list[WeightFile]] = defaultdict(list)
-    for file in files:
-        groups[file.variant].append(file)
+def _variants(plan: Plan, outcomes: dict[Entry, Outcome]) -> list[Variant]:
     variants = []
-    for name, group in groups.items():
-        entries = [entry for file in group for entry in file.entries]
+    for name, files in by_variant(plan).items():
+        entries = [entry for file in files for entry in file.entries]
         bits = 8 * sum(entry.nbytes for entry in entries) / max(1, sum(entry.tensor.size for entry in entries))
         kept = sum((outcomes[entry].tally for entry in entries if entry in outcomes), Tally()).kept
-        variants.append(Variant(name, [f.name for f in group], sum(f.nbytes for f in group), bits, kept))
+        variants.append(Variant(name, [file.name for file in files], sum(file.nbytes for file in files), bits, kept))
     return variants

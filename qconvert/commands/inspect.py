@@ -8,10 +8,9 @@ from qconvert.adapters.named_base import local_bases
 from qconvert.base.errors import Refusal, refusal
 from qconvert.commands.arguments import command
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.inputs.location import Location, Source
-from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.inputs.location import Source
 from qconvert.verification import sizes
-from qconvert.verification.examine import Findings, read_chat
+from qconvert.verification.chat import read_format
 from qconvert.verification.reports import AdapterFacts, Inspection
 from qconvert.verification.subject import Subject, open_folder, open_subject
 
@@ -42,33 +41,32 @@ def inspect(path: Source, *, context: int = 8192) -> Inspection:
         return replace(report, notes=[*report.notes, "its outputs are the size of its base's: inspect that for them"])
     if subject.model:
         return _with_outputs(report, subject.model, context)
-    if subject.gguf and gguf_guard.role(subject.gguf) == "model" and counts:
+    if subject.gguf and subject.role == "model" and counts:
         embedding = subject.tensors.get("token_embd.weight")
         stored_as = next(iter(counts)).lower()
-        serving = sizes.serving(
-            subject.gguf.metadata, embedding.rows if embedding else 0, stored_as, report.bytes, context
-        )
-        return replace(report, serving=serving)
+        tokens = embedding.rows if embedding else 0
+        return replace(report, serving=sizes.serving(subject.gguf.metadata, tokens, stored_as, report.bytes, context))
     return report
 
 
 def _with_chat(report: Inspection, subject: Subject) -> Inspection:
     try:
-        chat = read_chat(subject, Findings(), quick=True)
+        chat = read_format(subject, quick=True)
     except Refusal as refused:
         return replace(report, notes=[*report.notes, refused.problems[0].message])
-    stops = (chat.stops if chat else []) + (subject.bundle.values("PARAMETER", "stop") if subject.bundle else [])
+    stops = (chat.stops if chat else []) + subject.stop_strings
     return replace(report, chat_template=chat.template if chat else None, stop_tokens=list(dict.fromkeys(stops)))
 
 
 def _local_base(adapter: Adapter) -> Checkpoint | None:
     """A base on the hub is left there: the command should not need a network."""
     folders = local_bases(adapter)
-    return open_folder(Location(str(folders[0]), folders[0])).model if len(folders) == 1 else None
+    return open_folder(folders[0]).model if len(folders) == 1 else None
 
 
 def _adapter_facts(adapter: Adapter) -> AdapterFacts:
-    edits, lora_config = adapter.edits, adapter.lora_config
+    edits = adapter.edits
+    lora_config = adapter.lora_config
     ranks = {lora.factors.rank for lora in edits.loras} or ({int(lora_config.r)} if edits.parameter_loras else set())
     modules = [re.sub(r"(\.\d+)+$", "", lora.module).rpartition(".")[2] for lora in edits.loras]
     return AdapterFacts(

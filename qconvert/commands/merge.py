@@ -1,35 +1,21 @@
 """`merge` and `dequantize`: a float Hugging Face folder."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.adapters.update_file import plan_update_file, recall_update
 from qconvert.base.dtypes import float_type
-from qconvert.base.errors import Problem, refusal
+from qconvert.base.errors import refusal
 from qconvert.base.reports import Conversion, Progress
 from qconvert.base.units import parse_size
-from qconvert.base.warning import warn
 from qconvert.commands.arguments import command, gather
 from qconvert.commands.deliver import RunOptions, deliver
 from qconvert.commands.inputs import Inputs, Source, open_model
-from qconvert.core.plan import Plan
-from qconvert.inputs.tokenizer import load_tokenizer, tokenizer_sources
-from qconvert.models import text_only as text
-from qconvert.models.task import with_task_recorded
-from qconvert.outputs.hf.side_files import side_files
-from qconvert.outputs.hf.weights import default_dtype, overflows_float16, plan_weights
+from qconvert.inputs.tokenizer import tokenizer_sources
+from qconvert.models.text_only import check_config
+from qconvert.outputs.hf.folder import plan_folder
 from qconvert.outputs.naming import default_output
-from qconvert.verification.examine import refuse_faulty_tensors
-
-
-@dataclass(frozen=True)
-class _FolderOptions:
-    output: Source | None
-    dtype: str | None
-    max_shard_size: str | int
-    text_only: bool
 
 
 @command
@@ -59,7 +45,10 @@ def merge(
     `keep_update` adds the small file that lets a later `gguf` or `ollama` keep the update through quantization.
     Without it, values are also rounded to nearest, which loses part of a small update in 16 bits.
     """
-    return _write_folder(model, "-merged", keep_update, locals())
+    report = _write_folder(locals(), suffix="-merged", keep_update=keep_update)
+    if not report.adapters:
+        report.notes.append("no adapter was given, so nothing was merged; name one with `--adapter`")
+    return report
 
 
 @command
@@ -83,45 +72,25 @@ def dequantize(
     progress: Progress | None = None,
 ) -> Conversion:
     """Unpack a quantized checkpoint into a float folder. The arguments are those of `merge`."""
-    return _write_folder(model, "-dequantized", True, locals())
+    return _write_folder(locals(), suffix="-dequantized", keep_update=True)
 
 
-def _write_folder(model: Source | None, suffix: str, keep_update: bool, arguments: Mapping[str, Any]) -> Conversion:
-    options = gather(_FolderOptions, arguments)
-    dtype, text_only = options.dtype, options.text_only
-    shard_bytes = parse_size(options.max_shard_size, "--max-shard-size")
-    asked = None if dtype is None else float_type(str(dtype))
-    if dtype is not None and asked is None:
-        hint = "use `bf16`, `f16` or `f32`; for a quantized model, run `qconvert gguf`"
-        raise refusal("bad-option", f"`--dtype {dtype}` is not a float type", hint)
-    checkpoint = open_model(model, gather(Inputs, arguments), text.check_config if text_only else None)
-    checkpoint = with_task_recorded(checkpoint)
-    if keep_update:
-        checkpoint = recall_update(checkpoint)
-    stored_as = asked or default_dtype(checkpoint)
-    if text_only:
-        checkpoint = text.language_model(checkpoint)
-    refuse_faulty_tensors(checkpoint)
-    tokenizer = load_tokenizer(checkpoint)
-    weights = plan_weights(checkpoint, stored_as, shard_bytes)
-    sides = side_files(checkpoint, tokenizer, stored_as, with_processor=not text_only)
-    plan = Plan(weights.files, sides | weights.side_files, plan_update_file(weights.files) if keep_update else None)
-    target = default_output(checkpoint, suffix) if options.output is None else Path(options.output)
-    run = gather(RunOptions, arguments)
-    report = deliver(checkpoint, plan, target, run, is_folder=True, check=_check, keep_update=keep_update)
-
-    notes = [*report.notes, *tokenizer.notes]
-    if stored_as == "F16" and overflows_float16(checkpoint):
-        warn("this model overflows in float16, and vLLM refuses it; `--dtype bf16` is safe")
-    if suffix == "-merged" and not checkpoint.adapter_folders:
-        notes.append("no adapter was given, so nothing was merged; name one with `--adapter`")
-    if not tokenizer.files.keys() - {"generation_config.json"}:
-        warn("the inputs have no tokenizer files, so the folder has none")
+def _write_folder(arguments: Mapping[str, Any], *, suffix: str, keep_update: bool) -> Conversion:
+    shard_bytes = parse_size(arguments["max_shard_size"], "--max-shard-size")
+    dtype = _parse_dtype(arguments["dtype"])
+    text_only = arguments["text_only"]
+    checkpoint = open_model(arguments["model"], gather(Inputs, arguments), check_config if text_only else None)
+    checkpoint, tokenizer, plan = plan_folder(
+        checkpoint, dtype=dtype, shard_bytes=shard_bytes, text_only=text_only, keep_update=keep_update
+    )
+    output = default_output(checkpoint, suffix) if arguments["output"] is None else Path(arguments["output"])
+    report = deliver(checkpoint, plan, output, gather(RunOptions, arguments), is_folder=True, keep_update=keep_update)
     tokenizer_from, template_from = tokenizer_sources(checkpoint, tokenizer)
-    return replace(report, notes=notes, tokenizer_from=tokenizer_from, template_from=template_from)
+    return replace(report, tokenizer_from=tokenizer_from, template_from=template_from)
 
 
-def _check(folder: Path) -> Iterable[Problem]:
-    from qconvert.verification import check_folder
-
-    return check_folder(folder, quick=True)
+def _parse_dtype(name: str | None) -> str | None:
+    if name is not None and not float_type(str(name)):
+        hint = "use `bf16`, `f16` or `f32`; for a quantized model, run `qconvert gguf`"
+        raise refusal("bad-option", f"`--dtype {name}` is not a float type", hint)
+    return float_type(str(name))

@@ -1,19 +1,22 @@
 """`verify`: what a model really is, what is wrong with it, and whether a merge took."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
-from qconvert.adapters import record
+import numpy as np
+
+from qconvert.adapters import merge_adapters, open_adapter_at, record
 from qconvert.base.errors import Refusal, refusal
 from qconvert.base.reports import Progress
 from qconvert.commands.arguments import command, gather, given_flags
 from qconvert.commands.inputs import Inputs, Source, open_inputs
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.outputs.gguf import guard as gguf_guard
-from qconvert.verification.examine import Findings, check_headers, check_tokenizer, check_values
+from qconvert.inputs.location import locate
+from qconvert.verification import forward
+from qconvert.verification.examine import check_headers, check_tokenizer, check_values
+from qconvert.verification.reading import Reading
 from qconvert.verification.reports import MergeProof, Verification
 from qconvert.verification.subject import Subject, open_subject
-from qconvert.verification.symptoms import with_symptom
+from qconvert.verification.symptoms import findings
 
 
 @command
@@ -38,90 +41,66 @@ def verify(
     `run` also loads a folder in transformers, and compares its logits with those of bitsandbytes and PEFT.
     """
     inputs = gather(Inputs, locals())
-    subject, findings = open_subject(path), Findings()
+    reading = Reading(threads, progress, quick)
+    subject = open_subject(path)
     if run:
-        _require_runnable(subject)
-    expected, four_bit = None, None
+        forward.require_runnable(subject)
+    expected = four_bit = None
     if given_flags(inputs) and subject.kind != "adapter":
         written = subject.model or subject.gguf
-        expected, four_bit = open_inputs(
-            None, inputs, merged=record.merged_adapters(written.metadata) if written else ()
-        )
-    check_headers(subject, findings)
-    check_tokenizer(subject, findings, quick)
-    if quick:
-        findings.skipped.append(
-            "NaN and infinity, tied heads and the count of ordinary tokens: `--quick` reads headers"
-        )
-    else:
-        check_values(subject, findings, threads, progress)
+        merged = record.merged_adapters(written.metadata) if written else ()
+        expected, four_bit = open_inputs(None, inputs, merged=merged)
+    check_headers(subject)
+    check_tokenizer(subject, quick)
+    check_values(subject, reading)
     if subject.adapter:
-        _check_fit(subject, inputs, findings)
-    proof = _prove(subject, expected, findings, quick, threads, progress) if expected else None
-
-    logits_error = None
-    if run and subject.model:
-        from qconvert.verification.forward import compare_logits
-
-        logits_error = compare_logits(subject.model, expected, inputs.weights or (), four_bit, findings)
-    elif run:
-        findings.skipped.append("its logits: the faults above come first")
-    is_gguf = subject.kind == "gguf" or (
-        subject.bundle is not None and not any(map(Path.is_dir, subject.bundle.sources))
-    )
-    problems = [with_symptom(problem, is_gguf) for problem in dict.fromkeys(findings.problems)]
-    problems.sort(key=lambda problem: problem.severity != "error")
+        _check_fit(subject, inputs)
+    proof = _prove(subject, expected, inputs, reading) if expected else None
+    logits_error = forward.compare_logits(subject, expected, inputs.weights or (), four_bit) if run else None
     return Verification(
         path=subject.label,
         kind=subject.kind,
         description=subject.describe(),
-        ok=all(problem.severity != "error" for problem in problems),
-        findings=problems,
-        not_checked=findings.skipped,
+        ok=subject.ok,
+        findings=findings(subject),
+        not_checked=subject.skipped,
         update_kept=proof.update_kept if proof else None,
         merge=proof,
         logits_error=logits_error,
     )
 
 
-def _require_runnable(subject: Subject) -> None:
-    from qconvert.verification.forward import require_libraries
-
-    if subject.kind != "model" and not subject.model:
-        message = f"`--run` loads a model folder in transformers, and `{subject.label}` is {subject.describe()}"
-        raise refusal("usage", message, "leave out `--run`: `--base` and `--adapter` prove a merge in any format")
-    require_libraries()
-
-
-def _check_fit(subject: Subject, inputs: Inputs, findings: Findings) -> None:
+def _check_fit(subject: Subject, inputs: Inputs) -> None:
     if not inputs.base:
-        findings.skipped.append("whether the adapter fits its base: give `--base`")
+        subject.skipped.append("whether the adapter fits its base: give `--base`")
         return
     try:
         open_inputs(subject.label, inputs)
     except Refusal as refused:
         open_inputs(None, Inputs(base=inputs.base))  # a base that cannot be opened is no fault of the adapter
-        findings.problems += refused.problems
+        subject.problems += refused.problems
 
 
-def _prove(
-    subject: Subject,
-    expected: Checkpoint,
-    findings: Findings,
-    quick: bool,
-    threads: int | None,
-    progress: Progress | None,
-) -> MergeProof | None:
+def _prove(subject: Subject, expected: Checkpoint, inputs: Inputs, reading: Reading) -> MergeProof | None:
     from qconvert.verification.proof import prove
     from qconvert.verification.trained import check_trained
 
     output = subject.model or subject.gguf
-    if output is None or (subject.gguf and gguf_guard.role(subject.gguf) not in ("model", "projector")):
-        if all(problem.severity != "error" for problem in findings.problems):  # passing would claim a proof
+    if output is None or subject.role not in (None, "model", "projector"):
+        if subject.ok:  # passing would claim a proof
             message = f"`{subject.label}` is {subject.describe()}, so it has no merged weights to compare"
             raise refusal("usage", message, "leave out `--base` and `--adapter`")
-        findings.skipped.append("the merge: the faults above come first")
+        subject.skipped.append("the merge: the faults above come first")
         return None
     base, _ = open_inputs(None, Inputs(base=expected.label))
-    findings.problems += check_trained(output, base, expected)
-    return prove(output, expected, findings, quick, threads, progress)
+    subject.problems += check_trained(output, base, expected)
+    return prove(subject, expected, _each_alone(base, inputs), reading)
+
+
+def _each_alone(base: Checkpoint, inputs: Inputs) -> list[Checkpoint]:
+    """For each of several adapters, the merge in which the others have a weight of 0."""
+    if not inputs.adapters or len(inputs.adapters) == 1:
+        return []
+    adapters = [open_adapter_at(locate(source)) for source in inputs.adapters]
+    weights = np.diag(inputs.weights or [1.0] * len(adapters))
+    return [merge_adapters(base, adapters, row) for row in weights.tolist()]

@@ -8,7 +8,7 @@ from qconvert.base.errors import Problem, Refusal, fold_names
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.formats.sentencepiece_file import CONTROL, UNKNOWN, USER_DEFINED
-from qconvert.inputs.tokenizer import AddedToken, Tokenizer
+from qconvert.inputs.tokenizer import AddedToken, Tokenizer, read_tokenizer
 from qconvert.inputs.tokenizer.chat import chat_markers
 from qconvert.inputs.tokenizer.reading import GENERATION_CONFIG
 from qconvert.inputs.tokenizer.registry import MERGED_PIECES
@@ -18,17 +18,19 @@ from qconvert.models.anatomy import embedding_name
 from qconvert.models.family import Trait
 from qconvert.outputs.gguf.keys import TOKENS
 from qconvert.outputs.gguf.tokenizer_keys import ALWAYS_STOP, adds_bos_unasked
+from qconvert.verification.subject import Subject
 
 # Llama 2's `[INST]` is plain text by design, so it is a fault only where the vocabulary has it as a token.
 _TURN_MARKER = re.compile(r"<\|\w{1,40}\|>|<(?:start|end)_of_turn>|<\|turn>|<turn\|>")
 _MARKER = re.compile(_TURN_MARKER.pattern + r"|\[/?INST\]")
 _PLACEHOLDER = "<image_soft_token>"  # text-only Gemma 3 shares the multimodal model's tokenizer
+_CONVERT = "convert it again from its folder with `qconvert gguf`"
 _EXCHANGE = [{"role": role, "content": "Which one"} for role in ("user", "assistant", "user")]
 
 
 @dataclass(frozen=True)
-class Chat:
-    """What a folder's tokenizer and a GGUF's have in common."""
+class ChatFormat:
+    """How a chat is turned into tokens: what a folder's tokenizer and a GGUF's have in common."""
 
     family: str
     template: str | None
@@ -56,12 +58,30 @@ class Chat:
             return ""
 
 
-def of_folder(tokenizer: Tokenizer) -> Chat:
-    pipeline, added, declared = tokenizer.pipeline, tokenizer.added, tokenizer.declared_stops
+def read_format(subject: Subject, quick: bool) -> ChatFormat | None:
+    """None if it has no tokenizer. The faults that reading it shows are added to the subject's."""
+    if subject.gguf:
+        return _of_gguf(subject.gguf, subject.problems)
+    owner = subject.model or subject.adapter
+    if not owner:
+        return None
+    tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
+    subject.problems += tokenizer.conflicts
+    if subject.model and not tokenizer.pipeline:
+        subject.skipped.append("the tokenizer: the folder has none that qconvert reads")
+        return None
+    if subject.model:
+        subject.problems += _check_rows(subject.model, tokenizer, quick)
+    return of_folder(tokenizer)
+
+
+def of_folder(tokenizer: Tokenizer) -> ChatFormat:
+    pipeline = tokenizer.pipeline
+    added = tokenizer.added
     before = pipeline.frame[0] if pipeline and pipeline.frame else []
-    obeyed = declared.get(GENERATION_CONFIG) or declared.get("config.json", [])
+    obeyed = tokenizer.declared_stops.get(GENERATION_CONFIG) or tokenizer.declared_stops.get("config.json", [])
     texts = {index: token.text for index, token in added.items()} | tokenizer.stops
-    return Chat(
+    return ChatFormat(
         family=tokenizer.model_type,
         template=tokenizer.chat_template,
         variables=tokenizer.special_tokens,
@@ -74,7 +94,7 @@ def of_folder(tokenizer: Tokenizer) -> Chat:
     )
 
 
-def of_gguf(model: Gguf, problems: list[Problem]) -> Chat | None:
+def _of_gguf(model: Gguf, problems: list[Problem]) -> ChatFormat | None:
     """None if it has no vocabulary. A template that does not run is added to `problems`."""
     metadata = model.metadata
     if TOKENS not in metadata or metadata.encoded[TOKENS].type_name != "array of string":
@@ -92,9 +112,9 @@ def of_gguf(model: Gguf, problems: list[Problem]) -> Chat | None:
         return [tokens[index] for index in ids if index < len(tokens)]
 
     variables = {f"{role}_token": text for role in ("bos", "eos") for text in named(f"{role}_token_id")}
-    template, turn_end = metadata.get("tokenizer.chat_template"), None
-    template = template if isinstance(template, str) else None
-    if template is not None:
+    template = metadata.get("tokenizer.chat_template")
+    turn_end = None
+    if isinstance(template, str):
         try:
             turn_end = chat_markers(template, dict.fromkeys(("bos_token", "eos_token"), "") | variables, added)[1]
         except Refusal as refused:
@@ -102,9 +122,9 @@ def of_gguf(model: Gguf, problems: list[Problem]) -> Chat | None:
     stops = named("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
     stops += [token.text for token in added.values() if token.text in ALWAYS_STOP]
     adds_bos = metadata.get("tokenizer.ggml.add_bos_token", adds_bos_unasked(metadata))
-    return Chat(
+    return ChatFormat(
         family=str(metadata.get("general.architecture")),
-        template=template,
+        template=template if isinstance(template, str) else None,
         variables=variables,
         added=added,
         in_vocabulary=tokens.__contains__,
@@ -115,12 +135,12 @@ def of_gguf(model: Gguf, problems: list[Problem]) -> Chat | None:
     )
 
 
-def check(chat: Chat, stop_strings: Collection[str] = ()) -> list[Problem]:
+def check(chat: ChatFormat, stop_strings: Collection[str] = ()) -> list[Problem]:
     prompt = chat.prompt()
     return [*_stopping(chat, stop_strings), *_bos(chat, prompt), *_markers(chat, prompt)]
 
 
-def check_rows(model: Checkpoint, tokenizer: Tokenizer, quick: bool) -> Iterator[Problem]:
+def _check_rows(model: Checkpoint, tokenizer: Tokenizer, quick: bool) -> Iterator[Problem]:
     """With `quick`, only added tokens are counted: they come last, and the rest takes a second to read."""
     if not (name := embedding_name(model.config, model.tensors)):
         return
@@ -139,24 +159,22 @@ def check_rows(model: Checkpoint, tokenizer: Tokenizer, quick: bool) -> Iterator
         )
 
 
-def _stopping(chat: Chat, stop_strings: Collection[str]) -> Iterator[Problem]:
+def _stopping(chat: ChatFormat, stop_strings: Collection[str]) -> Iterator[Problem]:
     if chat.turn_end is None or chat.turn_end in chat.stops or chat.turn_end in stop_strings:
         return
     index = next(index for index, token in chat.added.items() if token.text == chat.turn_end)
-    hint = (
-        f"add {index} to `eos_token_id` in `{GENERATION_CONFIG}`, or write the folder again with `qconvert dequantize`"
-    )
+    edit = f"add {index} to `eos_token_id` in `{GENERATION_CONFIG}`"
     yield Problem(
         "turn-end-not-stop",
         f"the chat template ends a turn with `{chat.turn_end}`, which does not stop generation",
-        "convert it again from its folder with `qconvert gguf`" if chat.is_gguf else hint,
+        _CONVERT if chat.is_gguf else f"{edit}, or write the folder again with `qconvert dequantize`",
         expected="it among the stop tokens",
         found=fold_names(chat.stops) or "none",
         symptom="the model answers, then goes on talking to itself",
     )
 
 
-def _bos(chat: Chat, prompt: str) -> Iterator[Problem]:
+def _bos(chat: ChatFormat, prompt: str) -> Iterator[Problem]:
     if not (bos := chat.bos):
         return
     if chat.bos_count > 1 or prompt.startswith(2 * bos):
@@ -167,32 +185,29 @@ def _bos(chat: Chat, prompt: str) -> Iterator[Problem]:
     tokenizer_adds = chat.bos_count > 0 and (chat.is_gguf or chat.template is None)
     if tokenizer_adds or prompt.startswith(bos) or (chat.template is not None and not prompt):
         return
-    needs_bos = registry.has_trait(
-        {"model_type": chat.family}, Trait.NEEDS_BOS
-    )  # these architectures have their types' names
-    if needs_bos or chat.bos_count:
-        message = f"{'chats' if prompt else 'prompts'} start without `{bos}`, which the base model always had"
-        hint = "start the chat template with `{{ bos_token }}`" if prompt else "use the base model's tokenizer files"
-        if needs_bos:
-            yield Problem("missing-bos", message, hint, symptom="this model writes nonsense without it")
-        else:
-            yield Problem("missing-bos", message, f"unless it was trained so, {hint}", "warning")
+    message = f"{'chats' if prompt else 'prompts'} start without `{bos}`, which the base model always had"
+    hint = "start the chat template with `{{ bos_token }}`" if prompt else "use the base model's tokenizer files"
+    if registry.has_trait({"model_type": chat.family}, Trait.NEEDS_BOS):  # these architectures have their types' names
+        yield Problem("missing-bos", message, hint, symptom="this model writes nonsense without it")
+    elif chat.bos_count:
+        yield Problem("missing-bos", message, f"unless it was trained so, {hint}", "warning")
 
 
-def _markers(chat: Chat, prompt: str) -> Iterator[Problem]:
+def _markers(chat: ChatFormat, prompt: str) -> Iterator[Problem]:
     special = {token.text: token.special for token in chat.added.values()}
     markers = list(dict.fromkeys(_MARKER.findall(prompt)))[:16]
     split = [marker for marker in markers if marker not in special]
+    shown = [marker for marker in filter(_TURN_MARKER.fullmatch, markers) if special.get(marker) is False]
     hint = "add them with `tokenizer.add_special_tokens`, or use the template that it was trained with"
     if ordinary := list(filter(chat.in_vocabulary, split)):
         message = f"the chat markers {fold_names(ordinary)} are ordinary tokens, so a prompt splits them into pieces"
-        hint = "convert it again from its folder with `qconvert gguf`" if chat.is_gguf else hint
+        hint = _CONVERT if chat.is_gguf else hint
         symptom = "the model prints the markers as text, or never stops"
         yield Problem("marker-not-control", message, hint, "error", "control tokens", "normal ones", symptom)
     elif unknown := list(filter(_TURN_MARKER.fullmatch, split)):
         message = f"the chat markers {fold_names(unknown)} are not in the vocabulary, so a prompt spells them out"
         yield Problem("marker-not-control", message, f"unless it was trained so, {hint}", "warning")
-    elif not chat.is_gguf and (shown := [m for m in markers if special.get(m) is False and _TURN_MARKER.fullmatch(m)]):
+    elif shown and not chat.is_gguf:
         message = f"the chat markers {fold_names(shown)} are not special tokens"
         hint = "mark them `special` in `tokenizer.json`; `qconvert gguf` makes them control tokens"
         yield Problem("marker-not-control", message, hint, "warning", symptom="they show in decoded answers")

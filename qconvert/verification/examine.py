@@ -1,13 +1,10 @@
-"""Every check that needs only the thing itself."""
+"""Every check that needs only the thing itself. Each adds to the subject's `problems` and `skipped`."""
 
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
-
-from qconvert.base.errors import Problem, Refusal, fold_names, refuse_errors
-from qconvert.base.reports import Progress
+from qconvert.base.errors import fold_names
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.stored import Stored
 from qconvert.inputs.sentence_modules import MODULES
+from qconvert.inputs.value_head import find_value_head
 from qconvert.models import anatomy
 from qconvert.models.registry import ARCHITECTURES
 from qconvert.models.task import Kind, read_task
@@ -16,66 +13,41 @@ from qconvert.outputs.gguf import pooled
 from qconvert.outputs.gguf.keys import is_pooled
 from qconvert.outputs.hf import guard as folder_guard
 from qconvert.outputs.ollama import guard as bundle_guard
+from qconvert.verification import chat
+from qconvert.verification.reading import Reading
 from qconvert.verification.subject import Subject
 
-if TYPE_CHECKING:
-    from qconvert.verification.chat import Chat
 
-# A merge carries these over from its base, and the model still computes what it did.
-_INHERITED = ("extra-tensor", "mtp-without-tensors")
-
-
-@dataclass
-class Findings:
-    problems: list[Problem] = field(default_factory=list)
-    skipped: list[str] = field(default_factory=list)  # checks that could not be made, each with its reason
-
-
-def guard(subject: Subject, quick: bool) -> list[Problem]:
-    """For a staged output. Its tokenizer is the input's, and was read when the run was planned."""
-    findings = Findings()
-    check_headers(subject, findings)
-    if not quick:
-        check_values(subject, findings, None, None)
-    excused = _INHERITED if subject.model else ()
-    return [replace(found, severity="warning") if found.check in excused else found for found in findings.problems]
-
-
-def refuse_faulty_tensors(model: Checkpoint) -> None:
-    """At planning, what `guard` would find in the names and shapes of the folder."""
-    findings = Findings()
-    findings.problems += folder_guard.check_tensors(_as_loaded(model, findings), [])
-    refuse_errors(problem for problem in findings.problems if problem.check not in _INHERITED)
-
-
-def check_headers(subject: Subject, findings: Findings) -> None:
-    findings.problems += subject.problems
+def check_headers(subject: Subject) -> None:
     if subject.model:
-        findings.problems += folder_guard.check(_as_loaded(subject.model, findings), findings.skipped)
+        subject.problems += folder_guard.check(_as_loaded(subject.model, subject), subject.skipped)
+        with subject.catching():
+            find_value_head(subject.model)
     elif subject.gguf:
-        findings.problems += gguf_guard.check(subject.gguf)
-        if gguf_guard.role(subject.gguf) in ("model", "projector") and subject.family not in ARCHITECTURES:
-            findings.skipped.append(f"required tensors: qconvert does not know what `{subject.family}` needs")
+        subject.problems += gguf_guard.check(subject.gguf)
+        if subject.role in ("model", "projector") and subject.family not in ARCHITECTURES:
+            subject.skipped.append(f"required tensors: qconvert does not know what `{subject.family}` needs")
     elif subject.bundle and subject.bundle.named_models:
-        findings.skipped.append(f"the weights: {fold_names(subject.bundle.named_models)} is in Ollama's own store")
+        subject.skipped.append(f"the weights: {fold_names(subject.bundle.named_models)} is in Ollama's own store")
     elif not subject.adapter:
-        findings.skipped.append("names, shapes, config and tokenizer: the faults above come first")
+        subject.skipped.append("names, shapes, config and tokenizer: the faults above come first")
+    owner = subject.model or subject.adapter
     if subject.bundle:
-        findings.problems += bundle_guard.check_template(subject.bundle, subject.gguf)
-        findings.problems += bundle_guard.check_adapter(subject.bundle, subject.gguf)
-    elif (owner := subject.model or subject.adapter) and (other := bundle_guard.find(owner.folder)):
-        findings.skipped.append(f"the bundle that `{other.name}` describes: give that file's path")
-    for companion in subject.companions:
-        check_headers(companion, findings)
+        subject.problems += bundle_guard.check_template(subject.bundle, subject.gguf)
+        subject.problems += bundle_guard.check_adapter(subject.bundle, subject.gguf)
+    elif owner and (modelfile := bundle_guard.find(owner.folder)):
+        subject.skipped.append(f"the bundle that `{modelfile.name}` describes: give that file's path")
+    for projector in subject.projectors:
+        check_headers(projector)
+        subject.problems += projector.problems
+        subject.skipped += projector.skipped
 
 
-def _as_loaded(model: Checkpoint, findings: Findings) -> Checkpoint:
+def _as_loaded(model: Checkpoint, subject: Subject) -> Checkpoint:
     """An embedding model is loaded without the language head that its config may ask for."""
-    try:
+    task = None
+    with subject.catching():
         task = read_task(model)
-    except Refusal as refused:
-        findings.problems += refused.problems
-        return model
     return pooled.backbone(model, task) if task and task.kind is Kind.EMBEDDING else model
 
 
@@ -88,55 +60,32 @@ def _chats(subject: Subject) -> bool:
     return subject.adapter is None or not (subject.adapter.folder / MODULES).exists()
 
 
-def check_tokenizer(subject: Subject, findings: Findings, quick: bool) -> None:
-    from qconvert.verification import chat
+def check_tokenizer(subject: Subject, quick: bool) -> None:
+    with subject.catching():
+        chat_format = chat.read_format(subject, quick)
+        if not _chats(subject):  # its template, if it uses one, may take only a query and a document
+            subject.problems = [problem for problem in subject.problems if problem.check != "template-failed"]
+        elif chat_format and not subject.adapter:  # an adapter's stop tokens are settled when it is merged
+            subject.problems += chat.check(chat_format, subject.stop_strings)
+            if subject.bundle and subject.gguf:
+                subject.problems += bundle_guard.check_bos(subject.bundle, subject.gguf, chat_format.bos)
+                subject.problems += bundle_guard.check_stops(subject.bundle, subject.gguf)
 
-    try:
-        facts = read_chat(subject, findings, quick)
-        chats = _chats(subject)
-    except Refusal as refused:
-        findings.problems += refused.problems
+
+def check_values(subject: Subject, reading: Reading) -> None:
+    if reading.quick:
+        subject.skipped.append("NaN and infinity, tied heads and the count of ordinary tokens: `--quick` reads headers")
         return
-    if not chats:  # its template, if it uses one, may take only a query and a document
-        findings.problems = [problem for problem in findings.problems if problem.check != "template-failed"]
-        return
-    if facts and not subject.adapter:  # an adapter's stop tokens are settled when it is merged
-        findings.problems += chat.check(facts, subject.bundle.values("PARAMETER", "stop") if subject.bundle else ())
-    if facts and subject.bundle and subject.gguf:
-        findings.problems += bundle_guard.check_bos(subject.bundle, subject.gguf, facts.bos)
-        findings.problems += bundle_guard.check_stops(subject.bundle, subject.gguf)
-
-
-def read_chat(subject: Subject, findings: Findings, quick: bool) -> "Chat | None":
-    """The tokenizer's facts, with the faults that reading it shows."""
-    from qconvert.inputs.tokenizer import read_tokenizer
-    from qconvert.verification import chat
-
-    if subject.gguf:
-        return chat.of_gguf(subject.gguf, findings.problems)
-    if not (owner := subject.model or subject.adapter):
-        return None
-    tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
-    findings.problems += tokenizer.conflicts
-    if subject.model and not tokenizer.pipeline:
-        findings.skipped.append("the tokenizer: the folder has none that qconvert reads")
-        return None
-    if subject.model:
-        findings.problems += chat.check_rows(subject.model, tokenizer, quick)
-    return chat.of_folder(tokenizer)
-
-
-def check_values(subject: Subject, findings: Findings, threads: int | None, progress: Progress | None) -> None:
     from qconvert.verification.scan import can_scan, scan
 
-    stored = {name: tensor for part in (*subject.companions, subject) for name, tensor in part.stored.items()}
+    stored = {name: tensor for part in (*subject.projectors, subject) for name, tensor in part.stored.items()}
     # bitsandbytes' codes lie in one column, which may be labelled as floats.
     plain = {name for name, tensor in subject.tensors.items() if not tensor.packing}
-    for name in [name for name in stored if name not in plain and name.endswith(("weight", "_proj"))]:
-        if (codes := stored[name]).shape[1:] == (1,):
+    for name, codes in stored.items():
+        if name not in plain and name.endswith(("weight", "_proj")) and codes.shape[1:] == (1,):
             stored[name] = Stored(codes.file, codes.offset, (codes.nbytes,), "U8")
     if subject.model:
-        findings.problems += folder_guard.check_tie(subject.model)
+        subject.problems += folder_guard.check_tie(subject.model)
     if others := sorted({tensor.dtype for tensor in stored.values() if not can_scan(tensor.dtype)}):
-        findings.skipped.append(f"the scales of {' and '.join(others)} tensors: they are not float16")
-    findings.problems += scan(stored, threads, progress)
+        subject.skipped.append(f"the scales of {' and '.join(others)} tensors: they are not float16")
+    subject.problems += scan(stored, reading)

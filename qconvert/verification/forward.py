@@ -12,16 +12,17 @@ import numpy as np
 from qconvert.adapters.load_in_4bit import FourBit
 from qconvert.adapters.trainers.files import TRAINED_WEIGHTS
 from qconvert.base.dtypes import Floats
-from qconvert.base.errors import Problem, fold_names, refusal
+from qconvert.base.errors import fold_names, refusal
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.models.task import read_task
-from qconvert.verification.examine import Findings
+from qconvert.verification.subject import Subject
 
 _PROMPTS = (
     "The lighthouse keeper climbed the stairs at dusk, and wrote down the weather.",
     "What is the capital of Portugal, and how many people live there?",
     "def mean(values):\n    return sum(values) / len(values)",
 )
+_AGAIN = "merge again with `qconvert merge`"
 _FLOAT32_WEIGHTS = 1 << 30  # larger models run in their own type, to fit in memory
 # The limit is half the adapter's effect, within these bounds. bf16 arithmetic alone gives 0.01 to 0.03.
 _LEAST_LIMIT, _MOST_LIMIT = 0.06, 0.12
@@ -29,71 +30,76 @@ _LEAST_LIMIT, _MOST_LIMIT = 0.06, 0.12
 _FAILURES = (OSError, ValueError, RuntimeError, LookupError, TypeError, AttributeError, AssertionError, ImportError)
 
 
-def require_libraries() -> None:
+def require_runnable(subject: Subject) -> None:
+    if subject.kind != "model" and not subject.model:
+        message = f"`--run` loads a model folder in transformers, and `{subject.label}` is {subject.describe()}"
+        raise refusal("usage", message, "leave out `--run`: `--base` and `--adapter` prove a merge in any format")
     if absent := [name for name in ("torch", "transformers", "peft", "bitsandbytes") if not find_spec(name)]:
         message = f"`--run` needs {fold_names(absent)}"
         raise refusal("needs-torch", message, "install the extra: `pip install 'qconvert[torch]'`")
 
 
+class _Skipped(Exception):
+    """Why the logits cannot be compared."""
+
+
 def compare_logits(
-    model: Checkpoint,
-    expected: Checkpoint | None,
-    weights: Sequence[float],
-    load_in_4bit: FourBit | None,
-    findings: Findings,
+    subject: Subject, expected: Checkpoint | None, weights: Sequence[float], load_in_4bit: FourBit | None
 ) -> float | None:
     """The median over positions of the logits' relative RMS difference: one flipped expert does not move it."""
-    with _quiet():
-        try:
-            prompts, logits = _run_folder(model, findings)
-        except _FAILURES as error:
-            message = f"transformers cannot load and run it: {_first_line(error)}"
-            findings.problems.append(Problem("load-failed", message, "fix any other faults, or upgrade transformers"))
-            return None
-        if logits is None:
-            return None
-        if not np.isfinite(logits).all():
-            findings.problems.append(
-                Problem("logits-not-finite", "its logits hold NaN or infinity", "merge it as bf16")
-            )
-            return None
-        if expected is None:
-            findings.skipped.append("its logits against the trained model's: give `--adapter` or `--base`")
-            return None
-        if expected.trained_settings or any(TRAINED_WEIGHTS.fullmatch(file.path.name) for file in expected.files):
-            findings.skipped.append("its logits: PEFT does not load the config or weights saved beside the adapter")
-            return None
-        try:
-            trained, untrained = _run_reference(expected, weights, load_in_4bit, prompts)
-        except _FAILURES as error:
-            findings.skipped.append(f"its logits: the base and adapter do not run in PEFT: {_first_line(error)}")
-            return None
-    error_size, effect = _distance(logits, trained), _distance(untrained, trained)
-    if not np.isfinite(error_size) or (expected.adapter_folders and effect == 0):
-        findings.skipped.append("its logits: PEFT does not apply this adapter to this base, or gives NaN")
-        return None
-    if error_size > (limit := min(max(effect / 2, _LEAST_LIMIT), _MOST_LIMIT)):
-        found = f"{error_size:.3f}" + (f", and the adapter's whole effect is {effect:.3f}" if effect else "")
-        message, hint = "its logits are not those of the trained model", "merge again with `qconvert merge`"
-        findings.problems.append(Problem("logits-differ", message, hint, "error", f"under {limit:.3f}", found))
-    return error_size
+    try:
+        with _quiet(), subject.catching():
+            return _compare(subject, expected, weights, load_in_4bit)
+    except _Skipped as reason:
+        subject.skipped.append(str(reason))
+    return None
 
 
-def _run_folder(checkpoint: Checkpoint, findings: Findings) -> tuple[list[list[int]], Floats | None]:
+def _compare(
+    subject: Subject, expected: Checkpoint | None, weights: Sequence[float], four_bit: FourBit | None
+) -> float:
+    try:
+        prompts, logits = _run_folder(subject)
+    except _FAILURES as error:
+        message = f"transformers cannot load and run it: {_first_line(error)}"
+        raise refusal("load-failed", message, "fix any other faults, or upgrade transformers") from error
+    if not np.isfinite(logits).all():
+        raise refusal("logits-not-finite", "its logits hold NaN or infinity", "merge it as bf16")
+    if expected is None:
+        raise _Skipped("its logits against the trained model's: give `--adapter` or `--base`")
+    if expected.trained_settings or any(TRAINED_WEIGHTS.fullmatch(file.path.name) for file in expected.files):
+        raise _Skipped("its logits: PEFT does not load the config or weights saved beside the adapter")
+    try:
+        trained, untrained = _run_reference(expected, weights, four_bit, prompts)
+    except _FAILURES as error:
+        raise _Skipped(f"its logits: the base and adapter do not run in PEFT: {_first_line(error)}") from error
+    distance = _distance(logits, trained)
+    effect = _distance(untrained, trained)
+    if not np.isfinite(distance) or (expected.adapter_folders and effect == 0):
+        raise _Skipped("its logits: PEFT does not apply this adapter to this base, or gives NaN")
+    limit = min(max(effect / 2, _LEAST_LIMIT), _MOST_LIMIT)
+    if distance > limit:
+        found = f"{distance:.3f}" + (f", and the adapter's whole effect is {effect:.3f}" if effect else "")
+        message = "its logits are not those of the trained model"
+        subject.fail("logits-differ", message, _AGAIN, expected=f"under {limit:.3f}", found=found)
+    return distance
+
+
+def _run_folder(subject: Subject) -> tuple[list[list[int]], Floats]:
     import transformers
 
-    model, report = _load(checkpoint)
+    if subject.model is None:
+        raise _Skipped("its logits: the faults above come first")
+    model, report = _load(subject.model)
     missing = sorted(report["missing_keys"])
-    if missing == ["lm_head.weight"] and read_task(checkpoint):
-        findings.skipped.append("its logits: an embedding model has no head")
-        return [], None
+    if missing == ["lm_head.weight"] and read_task(subject.model):
+        raise _Skipped("its logits: an embedding model has no head")
     if missing:
         message = f"transformers finds no weights for {fold_names(missing)}, and fills them at random"
-        findings.problems.append(Problem("load-incomplete", message, "merge again with `qconvert merge`"))
+        subject.fail("load-incomplete", message, _AGAIN)
     if model.main_input_name != "input_ids":
-        findings.skipped.append("its logits: the model does not take text")
-        return [], None
-    tokenizer = transformers.AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+        raise _Skipped("its logits: the model does not take text")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(subject.model.folder, trust_remote_code=False)
     prompts = [tokenizer(text)["input_ids"] for text in _PROMPTS]
     return prompts, _logits(model, prompts)
 
@@ -127,8 +133,9 @@ def _run_reference(
         adapted.load_adapter(folder, name)
     adapted.base_model.set_adapter(names)
     for layer in adapted.modules():
-        for name, weight in zip(names, weights, strict=False) if isinstance(layer, LoraLayer) else ():
-            layer.set_scale(name, weight)
+        if isinstance(layer, LoraLayer):
+            for name, weight in zip(names, weights, strict=False):
+                layer.set_scale(name, weight)
     trained = _logits(adapted, prompts)
     with adapted.disable_adapter():
         return trained, _logits(adapted, prompts)
@@ -143,9 +150,8 @@ def _load(checkpoint: Checkpoint, **options: Any) -> tuple[Any, dict[str, Any]]:
     if classes and transformers.PreTrainedModel not in loader.__mro__:
         raise TypeError(f"`{classes[0]}` is not a model class")
     is_small = sum(tensor.size for tensor in checkpoint.tensors.values()) <= _FLOAT32_WEIGHTS
-    options |= {
-        "dtype" if int(transformers.__version__[0]) > 4 else "torch_dtype": torch.float32 if is_small else "auto"
-    }
+    dtype_keyword = "dtype" if int(transformers.__version__[0]) > 4 else "torch_dtype"
+    options[dtype_keyword] = torch.float32 if is_small else "auto"
     device = "auto" if torch.cuda.is_available() else "cpu"
     model, report = loader.from_pretrained(
         checkpoint.folder, device_map=device, trust_remote_code=False, output_loading_info=True, **options
@@ -183,7 +189,8 @@ def _quiet() -> Iterator[None]:
     from transformers.utils import logging as their_logging
 
     bars: Any = their_logging
-    had_bars, disabled = bars.is_progress_bar_enabled(), logging.root.manager.disable
+    had_bars = bars.is_progress_bar_enabled()
+    disabled = logging.root.manager.disable
     bars.disable_progress_bar()
     logging.disable(logging.ERROR)
     try:

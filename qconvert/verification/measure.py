@@ -1,7 +1,7 @@
 """The sums that compare an output's tensor with its base and update."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -9,11 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.base.dtypes import Floats
-from qconvert.base.reports import Progress
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import Tensor
 from qconvert.verification import rounding
-from qconvert.verification.pairing import Pair, over_tiles
+from qconvert.verification.pairing import Pairs
+from qconvert.verification.reading import Reading
+
+ABSENT = 0.02  # an update kept within this of 0 is not there
+DEVIATIONS = 5  # of noise that a bound allows for: a model has thousands of tensors, each with its chance to stray
 
 _SAMPLE_RUNS = 4
 
@@ -99,21 +102,27 @@ class Pool:
         return math.sqrt(sum(member.variance for member in self.members)) / self.tally.energy
 
     def is_within(self, low: float, high: float, slack: float) -> bool:
-        # Five deviations, because a model has thousands of tensors and each gets its chance to stray.
-        return low - slack - 5 * self.noise <= self.kept <= high + slack + 5 * self.noise
+        margin = slack + DEVIATIONS * self.noise
+        return low - margin <= self.kept <= high + margin
 
-    def names(self) -> Iterator[str]:
-        return (member.name for member in self.members)
+    @property
+    def is_absent(self) -> bool:
+        return self.is_within(0, 0, ABSENT)
+
+    @property
+    def names(self) -> list[str]:
+        return [member.name for member in self.members]
 
 
-def measure(pairs: Sequence[Pair], quick: bool, threads: int | None, progress: Progress | None) -> list[Measure]:
-    """Each pair is (output, expected). With `quick`, only a few rows of each tensor are read."""
+def measure(pairs: Pairs, reading: Reading) -> list[Measure]:
+    """Each pair is (output, expected)."""
     measures = {}
-    for pair in pairs:
-        base, update = (parts.base, parts.update) if (parts := pair.second.parts) else (pair.second, None)
-        measures[pair.name] = Measure(pair.name, pair.first, base, update)
-    for pair, tile in over_tiles(pairs, lambda p, a, b: _tile(measures[p.name], a, b), threads, progress, quick):
-        whole = measures[pair.name]
+    for name, (output, expected) in pairs.items():
+        parts = expected.parts
+        measures[name] = Measure(name, output, parts.base if parts else expected, parts.update if parts else None)
+    outputs = {name: whole.output for name, whole in measures.items()}
+    for name, tile in reading.map_tiles(lambda name, start, stop: _tile(measures[name], start, stop), outputs):
+        whole = measures[name]
         whole.tally += tile.tally
         whole.count += tile.count
         whole.change_energy += tile.change_energy
@@ -125,8 +134,7 @@ def measure(pairs: Sequence[Pair], quick: bool, threads: int | None, progress: P
 
 
 def _row_products(first: Floats, second: Floats) -> NDArray[np.float64]:
-    products: NDArray[np.float64] = np.einsum("ij,ij->i", first, second).astype(np.float64)
-    return products
+    return np.asarray(np.einsum("ij,ij->i", first, second), np.float64)
 
 
 @np.errstate(all="ignore")  # values that are not finite have a finding of their own
@@ -134,7 +142,8 @@ def _tile(whole: Measure, start: int, stop: int) -> Measure:
     tile = Measure(whole.name, whole.output, whole.base, whole.update)
     change = whole.output.read_scratch(start, stop, "compared first")
     energies = _row_products(change, change)
-    tile.count, tile.energy = change.size, float(energies.sum())
+    tile.count = change.size
+    tile.energy = float(energies.sum())
     if rounding.block_error(whole.stored_as) and (sampled := energies[::16].sum()):
         tile.peak_energy = float(rounding.peak_energy(change[::16]) * tile.energy / sampled)
     change -= whole.base.read_scratch(start, stop, "compared second")
@@ -142,7 +151,9 @@ def _tile(whole: Measure, start: int, stop: int) -> Measure:
     tile.change_energy = float(changes.sum())
     if whole.update:
         update = whole.update.read_scratch(start, stop, "compared second")
-        arrived, energy = rows = np.stack([_row_products(change, update), _row_products(update, update)])
+        arrived = _row_products(change, update)
+        energy = _row_products(update, update)
+        rows = np.stack([arrived, energy])
         tile.tally = Tally(float(arrived.sum()), float(energy.sum()))
         tile.independent = max(0.0, float((changes * energy - arrived**2).sum())) / max(1, whole.output.width - 1)
         tile.by_row = rows @ rows.T

@@ -1,83 +1,90 @@
 """Comparing an output with what its base and adapters should have given."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
-from qconvert.base.errors import Problem, fold_names, show_shape
-from qconvert.base.reports import Progress
+from qconvert.base.errors import fold_names, show_shape
 from qconvert.core import views
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import Merged
 from qconvert.core.tensor import Tensor, may_be_infinite
 from qconvert.formats.gguf_reader import Gguf
 from qconvert.models.anatomy import embedding_name, head_name
-from qconvert.verification import pooled
-from qconvert.verification.examine import Findings
 from qconvert.verification.measure import measure
-from qconvert.verification.pairing import Pair, line_up
+from qconvert.verification.pairing import Pairs, line_up
+from qconvert.verification.reading import Reading
 from qconvert.verification.reports import MergeProof
+from qconvert.verification.shares import judge_each
+from qconvert.verification.subject import Subject
 from qconvert.verification.verdict import can_tell_sibling, judge
 
 
-def prove(
-    output: Checkpoint | Gguf,
-    expected: Checkpoint,
-    findings: Findings,
-    quick: bool,
-    threads: int | None,
-    progress: Progress | None,
-) -> MergeProof | None:
-    """`expected` is the base with the adapters merged in, lazily."""
-    findings.problems += pooled.compare(output, expected)
+def prove(subject: Subject, expected: Checkpoint, alone: Sequence[Checkpoint], reading: Reading) -> MergeProof | None:
+    """`expected` is the base with the adapters merged in, lazily. If there are several, `alone` has each by itself."""
+    output = subject.model or subject.gguf
+    assert output is not None
     pairs, absent = _pairs(output, _with_replacements(expected))
-    if (misfits := [pair for pair in pairs if pair.first.shape != pair.second.shape]) or not pairs:
-        what = f"{fold_names(pair.name for pair in misfits)} do not fit" if misfits else "no tensor has a place in"
-        shapes = [show_shape(tensor.shape) for pair in misfits[:1] for tensor in (pair.second, pair.first)] or ["", ""]
-        message, hint = f"{what} the base `{expected.label}`", "give the base that it was made from"
-        findings.problems.append(Problem("wrong-base", message, hint, expected=shapes[0], found=shapes[1]))
+    hint = "give the base that it was made from"
+    if not pairs:
+        subject.fail("wrong-base", f"no tensor has a place in the base `{expected.label}`", hint)
+        return None
+    if misfits := [name for name, (found, wanted) in pairs.items() if found.shape != wanted.shape]:
+        found, wanted = (show_shape(tensor.shape) for tensor in pairs[misfits[0]])
+        message = f"{fold_names(misfits)} do not fit the base `{expected.label}`"
+        subject.fail("wrong-base", message, hint, expected=wanted, found=found)
         return None
     if absent:
-        findings.skipped.append(f"the update on {fold_names(absent, 2)}: this model does not hold them")
-    measures = measure(pairs, quick, threads, progress)
-    if broken := [found.name for found in measures if not found.is_finite]:
-        findings.skipped.append(f"the merge in {fold_names(broken)}: they hold values that are not finite")
-    measures = [found for found in measures if found.is_finite]
-    if quick:
-        findings.skipped.append("the merge in every row: `--quick` compares a few rows of each tensor")
+        subject.skipped.append(f"the update on {fold_names(absent, 2)}: this model does not hold them")
+    measures = measure(pairs, reading)
+    if broken := [each.name for each in measures if not each.is_finite]:
+        subject.skipped.append(f"the merge in {fold_names(broken)}: they hold values that are not finite")
+    measures = [each for each in measures if each.is_finite]
+    if reading.quick:
+        subject.skipped.append("the merge in every row: `--quick` compares a few rows of each tensor")
     if not can_tell_sibling(measures):
-        findings.skipped.append(
-            "which sibling of the base was used: rounding to these types hides the gap between them"
-        )
-    by_lora = {pair.name for pair in _pairs(output, expected)[0] if pair.second.parts}
-    proof, problems = judge(measures, {pair.name for pair in pairs} - by_lora)
-    findings.problems += problems
+        subject.skipped.append("which sibling of the base was used: rounding to these types hides the gap between them")
+    by_lora = _updates(output, expected)
+    proof, problems = judge(measures, replaced=pairs.keys() - by_lora)
+    if proof and alone and proof.verdict not in ("wrong-base", "wiped-by-repacking", "merge-unproven"):
+        adapters = list(zip(expected.adapter_labels, (_updates(output, model) for model in alone), strict=True))
+        own = list(judge_each([each for each in measures if each.name in by_lora], adapters, reading))
+        if any(problem.severity == "error" for problem in own):  # they explain what the sum shows
+            problems = [problem for problem in problems if problem.check == "sibling-base"]
+        problems = sorted(own + problems, key=lambda problem: problem.severity != "error")
+        proof = replace(proof, verdict=problems[0].check if problems else "merged")
+    subject.problems += problems
     return proof
 
 
-def _pairs(output: Checkpoint | Gguf, expected: Checkpoint) -> tuple[list[Pair], list[str]]:
+def _updates(output: Checkpoint | Gguf, expected: Checkpoint) -> dict[str, Tensor]:
+    """What LoRA adds to each tensor, in the output's names and layout."""
+    return {name: tensor.parts.update for name, (_, tensor) in _pairs(output, expected)[0].items() if tensor.parts}
+
+
+def _pairs(output: Checkpoint | Gguf, expected: Checkpoint) -> tuple[Pairs, list[str]]:
     """And the adapted tensors that the output does not hold."""
     pairing = line_up(output, expected)
-    pairs, absent = list(pairing.pairs), dict(pairing.only_second)
+    absent = pairing.only_second
     # An output that stayed tied computes its logits with the embedding.
     embedding = output.tensors.get(embedding_name(expected.config, output.tensors) or "token_embd.weight")
     if embedding and (head := head_name(expected.config, absent)):
-        pairs.append(Pair(head, embedding, absent.pop(head)))
-    pairs = [_common_rows(pair) for pair in pairs if pair.first.size and not _is_no_weight(pair.name, pair.second)]
+        pairing.pairs[head] = embedding, absent.pop(head)
+    pairs = {
+        name: _common_rows(name, found, wanted)
+        for name, (found, wanted) in pairing.pairs.items()
+        if found.size and wanted.dtype.startswith(("F", "BF")) and not may_be_infinite(name, wanted)
+    }
     return pairs, [name for name, tensor in absent.items() if tensor.parts]
 
 
-def _is_no_weight(name: str, tensor: Tensor) -> bool:
-    return may_be_infinite(name, tensor) or not tensor.dtype.startswith(("F", "BF"))
-
-
-def _common_rows(pair: Pair) -> Pair:
+def _common_rows(name: str, first: Tensor, second: Tensor) -> tuple[Tensor, Tensor]:
     """Tools pad an embedding, or cut its padding off."""
-    first, second = pair.first, pair.second
-    alone = {pair.name: first}
-    has_token_rows = pair.name == "token_embd.weight" or embedding_name({}, alone) or head_name({}, alone)
-    if first.shape == second.shape or not has_token_rows or not first.shape[1:] == second.shape[1:] != ():
-        return pair
-    rows = min(first.rows, second.rows)
-    return Pair(pair.name, views.slice_rows(first, 0, rows), views.slice_rows(second, 0, rows))
+    differs_in_rows = first.shape != second.shape and first.shape[1:] == second.shape[1:] != ()
+    named = {name: first}
+    if differs_in_rows and (name == "token_embd.weight" or embedding_name({}, named) or head_name({}, named)):
+        rows = min(first.rows, second.rows)
+        return views.slice_rows(first, 0, rows), views.slice_rows(second, 0, rows)
+    return first, second
 
 
 def _with_replacements(expected: Checkpoint) -> Checkpoint:
@@ -88,7 +95,9 @@ def _with_replacements(expected: Checkpoint) -> Checkpoint:
     head = head_name(expected.config, expected.tensors)
     for name, tensor in expected.tensors.items():
         is_unchanged = tensor.packing or tensor in from_base
-        old = base.get(name if name in base or name != head else embedding_name(expected.config, base) or "")
+        old = base.get(name)
+        if name == head and not old:
+            old = base.get(embedding_name(expected.config, base) or "")
         if not tensor.parts and not is_unchanged and old and old.shape == tensor.shape:
             tensors[name] = Merged(old, views.difference(tensor, old))
     return replace(expected, tensors=tensors)

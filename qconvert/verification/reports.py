@@ -86,7 +86,7 @@ class TensorDifference:
 
 
 @dataclass(frozen=True)
-class SettingDifference:
+class ConfigDifference:
     part: Literal["config", "tokenizer"]
     key: str
     first: str | None  # shortened for display; None where the key is absent
@@ -104,5 +104,5 @@ class Comparison:
     tensors: list[TensorDifference]  # those beyond the tolerance, worst first
     only_first: list[str]
     only_second: list[str]
-    settings: list[SettingDifference]
+    settings: list[ConfigDifference]
     notes: list[str] = field(default_factory=list)

@@ -1,44 +1,39 @@
 """Reading every stored value, to find NaN, infinity and the zeros of an unfinished download."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import numpy as np
 
 from qconvert.base.dtypes import NUMPY_TYPES, block_layout
 from qconvert.base.errors import Problem, Refusal, fold_names
-from qconvert.base.reports import Progress
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import may_be_infinite
-from qconvert.engine.threads import in_order
 from qconvert.kernels.finite import all_finite
+from qconvert.verification.reading import Reading, Span
 
 _CACHED_BYTES = 1 << 20  # read and tested while they are in a core's own cache
 _TASK_BYTES = 16 << 20
 
-# Where a block's float16 scales lie, in bytes from its start (ggml-common.h). Most types begin with their one scale.
-_SCALES = {
-    "Q4_1": (0, 2), "Q5_1": (0, 2), "Q4_K": (0, 2), "Q5_K": (0, 2), "Q2_K": (80, 82), "Q3_K": (108,), "Q6_K": (208,),
-    "TQ1_0": (52,), "TQ2_0": (64,),
-} | dict.fromkeys(
-    ("Q4_0", "Q5_0", "Q8_0", "IQ4_NL", "IQ4_XS", "IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S"), (0,)
-)  # fmt: skip
+# Where a block's float16 scales lie, in bytes from its start: in the types that we write, and others (ggml-common.h).
+_SCALES = {name: block.f16_places for name, block in BLOCK_TYPES.items()} | {"TQ1_0": [52], "TQ2_0": [64]}
+_SCALES |= {name: [0] for name in ("IQ3_XXS", "IQ3_S", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ1_S")}
 
 
 def can_scan(dtype: str) -> bool:
     return dtype in NUMPY_TYPES or dtype in _SCALES
 
 
-def scan(tensors: Mapping[str, Stored], threads: int | None, progress: Progress | None) -> list[Problem]:
+def scan(tensors: Mapping[str, Stored], reading: Reading) -> list[Problem]:
     """Integers are read too: that finds a bad sector."""
-    tasks = list(_tasks({name: tensor for name, tensor in tensors.items() if can_scan(tensor.dtype)}))
-    total, done = sum(end - begin for _, begin, end in tasks), 0
-    faulty: dict[str, None] = {}
-    results = in_order(lambda task: _is_sound(tensors[task[0]], *task), tasks, threads)
-    for (name, begin, end), is_sound in zip(tasks, results, strict=True):
-        if not is_sound:
-            faulty[name] = None
-        if progress:
-            progress(done := done + end - begin, total)
+    spans: list[Span] = []
+    for name, tensor in tensors.items():
+        if can_scan(tensor.dtype):
+            step = _whole_blocks(_TASK_BYTES, tensor.dtype)
+            spans += [(name, begin, min(begin + step, tensor.nbytes)) for begin in range(0, tensor.nbytes, step)]
+    sizes = [end - begin for _, begin, end in spans]
+    results = reading.map(lambda name, begin, end: _is_sound(tensors[name], name, begin, end), spans, sizes)
+    faulty = dict.fromkeys(name for name, is_sound in results if not is_sound)
     problems: list[Problem] = []
     for file in dict.fromkeys(tensor.file for tensor in tensors.values()):
         try:
@@ -54,13 +49,6 @@ def scan(tensors: Mapping[str, Stored], threads: int | None, progress: Progress 
         hint = "download it again, or verify the source folder and convert it with `qconvert gguf`"
         problems.append(Problem("scale-not-finite", message, hint, symptom="ggml_validate_row_data: found nan value"))
     return problems
-
-
-def _tasks(tensors: Mapping[str, Stored]) -> Iterator[tuple[str, int, int]]:
-    for name, tensor in tensors.items():
-        step = _whole_blocks(_TASK_BYTES, tensor.dtype)
-        for begin in range(0, tensor.nbytes, step):
-            yield name, begin, min(begin + step, tensor.nbytes)
 
 
 def _whole_blocks(size: int, dtype: str) -> int:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from qconvert.base.dtypes import TORCH_NAMES, byte_size
+from qconvert.base.storage_types import OUTTYPES
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.tensor import Tensor
 from qconvert.models import registry
@@ -27,7 +28,7 @@ _CONFIG_KEYS = {
 def folder_sizes(model: Checkpoint) -> dict[str, int]:
     """Of the weight files. Planning each would take seconds for a mixture of experts, to be a few kB closer."""
     floats = sum(tensor.size for tensor in model.tensors.values() if tensor.dtype in TORCH_NAMES)
-    others = [byte_size(t.dtype, t.shape) for t in model.tensors.values() if t.dtype not in TORCH_NAMES]
+    others = [byte_size(other.dtype, other.shape) for other in model.tensors.values() if other.dtype not in TORCH_NAMES]
     fixed = sum(others) + _BYTES_PER_TENSOR * len(model.tensors)
     return {f"merge {dtype.lower()}": fixed + byte_size(dtype, (floats,)) for dtype in sorted(TORCH_NAMES)}
 
@@ -44,7 +45,7 @@ def as_gguf(model: Checkpoint) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def gguf_sizes(metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> dict[str, int]:
     header = _BYTES_PER_TOKEN * tensors["token_embd.weight"].rows
-    mixes = {outtype: mix.choose_types(tensors, metadata, outtype).types for outtype in mix.OUTTYPES}
+    mixes = {outtype: mix.choose_types(tensors, metadata, outtype).types for outtype in OUTTYPES}
     return {
         f"gguf {outtype}": header + sum(byte_size(dtype, tensors[name].shape) for name, dtype in types.items())
         for outtype, types in mixes.items()
@@ -67,6 +68,5 @@ def serving(metadata: Mapping[str, Any], tokens: int, stored_as: str, weights: i
         cache += 2 * layer.kv_heads * (layer.key_size + layer.value_size) * (cells + -cells % _CELLS)
     if not cache:
         return None
-    return Serving(
-        stored_as, context, weights, cache, weights + cache + 4 * min(_BATCH, context) * (tokens + dimensions.width)
-    )
+    logits = 4 * min(_BATCH, context) * (tokens + dimensions.width)
+    return Serving(stored_as, context, weights, cache, total=weights + cache + logits)

@@ -3,8 +3,9 @@
 import os
 import re
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from qconvert.adapters import Adapter, is_adapter, open_adapter_at
@@ -21,10 +22,17 @@ from qconvert.inputs.folder import CONFIG, has_weights, is_model, read_config, r
 from qconvert.inputs.location import Location, Source, locate
 from qconvert.models import loading
 from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.outputs.hf.guard import adapter_beside
 from qconvert.outputs.ollama import guard as bundle_guard
 from qconvert.verification.reports import Kind
 
 _LATER_PART = re.compile(r"-(?!00001)[0-9]{5}-of-[0-9]{5}\.gguf$")
+_KINDS = {
+    "model": "a Hugging Face model folder",
+    "adapter": "an adapter",
+    "gguf": "a GGUF",
+    "bundle": "an Ollama bundle",
+}
 _GGUF_ROLES = {
     "model": "a GGUF", "vocabulary": "a GGUF with only the vocabulary", "projector": "a GGUF projector (mmproj)",
     "adapter": "a GGUF LoRA adapter", "imatrix": "an importance matrix",
@@ -37,13 +45,37 @@ class Subject:
 
     label: str
     kind: Kind
-    problems: list[Problem] = field(default_factory=list)  # met while opening it
+    problems: list[Problem] = field(default_factory=list)  # met while opening it, and then by each check
+    skipped: list[str] = field(default_factory=list)  # checks that could not be made, each with its reason
     stored: dict[str, Stored] = field(default_factory=dict)  # whatever could be read, as it lies in the files
     model: Checkpoint | None = None
     adapter: Adapter | None = None
     gguf: Gguf | None = None
     bundle: bundle_guard.Bundle | None = None
-    companions: list["Subject"] = field(default_factory=list)  # a bundle's projector
+    projectors: list["Subject"] = field(default_factory=list)  # of a bundle
+
+    @contextmanager
+    def catching(self) -> Iterator[None]:
+        """A refusal ends the block, and its causes join `problems`."""
+        try:
+            yield
+        except Refusal as refused:
+            self.problems += refused.problems
+
+    def fail(self, check: str, message: str, hint: str, *, expected: str = "", found: str = "") -> None:
+        self.problems.append(Problem(check, message, hint, expected=expected, found=found))
+
+    @property
+    def ok(self) -> bool:
+        return all(problem.severity != "error" for problem in self.problems)
+
+    @property
+    def role(self) -> str | None:
+        return gguf_guard.role(self.gguf) if self.gguf else None
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return self.bundle.values("PARAMETER", "stop") if self.bundle else []
 
     @property
     def tensors(self) -> Mapping[str, Tensor]:
@@ -79,29 +111,29 @@ class Subject:
     def describe(self) -> str:
         within = "an Ollama bundle of " if self.bundle else ""
         if not self.whole:
-            nouns = {"model": "a Hugging Face model folder", "adapter": "an adapter", "gguf": "a GGUF"}
             if self.bundle and self.bundle.named_models:
                 return f"{within}Ollama's model `{self.bundle.named_models[0]}`"
-            return f"{nouns.get(self.kind, 'an Ollama bundle')} whose weights cannot be used as they are"
+            return f"{_KINDS[self.kind]} whose weights cannot be used as they are"
         counts = self.parameters()
         size = f"{show_count(counts.total())} parameters in {', '.join(counts)}" if counts else "no tensors"
         if self.adapter:
-            return (
-                f"a LoRA adapter{f' for `{self.adapter.base}`' if self.adapter.base else ''}, not a whole model: {size}"
-            )
+            base = f" for `{self.adapter.base}`" if self.adapter.base else ""
+            return f"a LoRA adapter{base}, not a whole model: {size}"
         if self.gguf:
             parts = f" in {len(self.gguf.files)} parts" if len(self.gguf.files) > 1 else ""
             noun = _GGUF_ROLES[gguf_guard.role(self.gguf)] + parts
         else:
-            noun = f"a {'packed ' if any(t.packing for t in self.tensors.values()) else ''}Hugging Face model"
-        return f"{within}{noun}{f' (`{self.family}`)' if self.family else ''}: {size}"
+            is_packed = any(tensor.packing for tensor in self.tensors.values())
+            noun = "a packed Hugging Face model" if is_packed else "a Hugging Face model"
+        family = f" (`{self.family}`)" if self.family else ""
+        return f"{within}{noun}{family}: {size}"
 
 
 def open_subject(source: Source) -> Subject:
     """Refuses only a name that stands for nothing. Faults in what it stands for become `problems`."""
     label = os.fspath(source)
     path = Path(os.path.expanduser(label))
-    if os.path.isfile(path) and _is_gguf_file(path):
+    if os.path.isfile(path) and (path.suffix.lower() == ".gguf" or is_gguf(path)):
         return open_gguf(path, label)
     if os.path.isfile(path) and "modelfile" in path.name.lower():
         return open_bundle(path, label)
@@ -118,7 +150,7 @@ def open_subject(source: Source) -> Subject:
             if len(models) > 1:
                 message = f"`{label}` holds several GGUF models: {fold_names(models)}"
                 raise refusal("ambiguous-input", message, f"name one, such as `{path / models[0]}`")
-            return open_gguf(path / models[0], str(path / models[0]))
+            return open_gguf(path / models[0])
     place = locate(source)
     if is_adapter(place.folder) and not is_model(place.names()):
         return _open_adapter(place)
@@ -131,58 +163,46 @@ def open_subject(source: Source) -> Subject:
     return subject
 
 
-def open_folder(place: Location) -> Subject:
+def open_folder(place: Location | Path) -> Subject:
+    place = Location(str(place), place) if isinstance(place, Path) else place
     weights = read_weights(place.folder, place.repo)
-    subject = Subject(place.label, "model", list(weights.problems), weights.stored)
-    try:
+    subject = Subject(place.label, "model", list(weights.problems), stored=weights.stored)
+    with subject.catching():
         config = read_config(place.folder, place.label)
-    except Refusal as refused:
-        subject.problems += refused.problems
-        return subject
-    if not weights.errors:
+        if weights.errors:
+            return subject
         tensors, problems = loading.unpack(weights, config)
         subject.problems += problems
         if not problems:
             subject.model = Checkpoint(place.label, place.folder, config, tensors, weights.metadata, weights.files)
+            subject.problems += adapter_beside(place.folder)
     return subject
 
 
-def open_gguf(path: Path, label: str) -> Subject:
-    try:
+def open_gguf(path: Path, label: str = "") -> Subject:
+    subject = Subject(label or str(path), "gguf")
+    with subject.catching():
         open_input(path)  # names a Git LFS pointer as one
-        model = read_gguf(path)
-    except Refusal as refused:
-        return Subject(label, "gguf", list(refused.problems))
-    return Subject(label, "gguf", stored=dict(model.tensors), gguf=model)
+        subject.gguf = read_gguf(path)
+        subject.stored = dict(subject.gguf.tensors)
+    return subject
 
 
 def open_bundle(path: Path, label: str) -> Subject:
     bundle = bundle_guard.read_bundle(path)
-    parts = [
-        open_folder(Location(str(source), source)) if source.is_dir() else open_gguf(source, str(source))
-        for source in bundle.sources[:8]
-    ]
-    parts.sort(key=lambda part: part.gguf is not None and gguf_guard.role(part.gguf) != "model")
-    subject = parts[0] if parts else Subject(label, "bundle")
-    subject.label, subject.kind, subject.bundle, subject.companions = label, "bundle", bundle, parts[1:]
-    subject.problems += bundle.problems
-    return subject
-
-
-def _is_gguf_file(path: Path) -> bool:
-    return path.suffix.lower() == ".gguf" or is_gguf(path)
+    parts = [open_folder(source) if source.is_dir() else open_gguf(source) for source in bundle.sources[:8]]
+    parts.sort(key=lambda part: part.role not in (None, "model"))
+    model, *projectors = parts or [Subject(label, "bundle")]
+    model.problems += bundle.problems
+    return replace(model, label=label, kind="bundle", bundle=bundle, projectors=projectors)
 
 
 def _open_adapter(place: Location) -> Subject:
-    try:
+    subject = Subject(place.label, "adapter")
+    with subject.catching():
         adapter = open_adapter_at(place)
-    except Refusal as refused:
-        return Subject(place.label, "adapter", list(refused.problems))
-    stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}
-    subject = Subject(place.label, "adapter", stored=stored, adapter=adapter)
-    try:
+        subject.adapter = adapter
+        subject.stored = {name: tensor for name, tensor in adapter.tensors.items() if isinstance(tensor, Stored)}
         refuse_implausible(adapter.edits, adapter.lora_config)
         survey(adapter)
-    except Refusal as refused:
-        subject.problems += refused.problems
     return subject

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from qconvert.base.errors import Problem
+from qconvert.verification.subject import Subject
 
 _RANDOM = "transformers only warns that weights were newly initialized, and the model talks nonsense"
 _UNTRAINED = "the model answers as if it had never been fine-tuned"
@@ -35,6 +36,9 @@ _IN_GGUFS = {
 }
 
 
-def with_symptom(problem: Problem, is_gguf: bool) -> Problem:
-    known = _ANYWHERE | (_IN_GGUFS if is_gguf else _IN_FOLDERS)
-    return replace(problem, symptom=problem.symptom or known.get(problem.check, ""))
+def findings(subject: Subject) -> list[Problem]:
+    """Its problems, each once and with its symptom. Errors come first."""
+    is_bundled_gguf = subject.bundle and not any(source.is_dir() for source in subject.bundle.sources)
+    known = _ANYWHERE | (_IN_GGUFS if subject.kind == "gguf" or is_bundled_gguf else _IN_FOLDERS)
+    problems = sorted(dict.fromkeys(subject.problems), key=lambda problem: problem.severity != "error")
+    return [replace(problem, symptom=problem.symptom or known.get(problem.check, "")) for problem in problems]

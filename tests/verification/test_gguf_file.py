@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 import qconvert
-from qconvert import verification
 from qconvert.core.stored import InputFile, Stored
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.outputs.gguf import mix
+from qconvert.verification.reading import Reading
 from qconvert.verification.scan import scan
 from tests.support.references import llama_program, run_llama
 from tests.support.spoil import INPUTS, edit_gguf, found, only_finding
+from tests.verification.guarding import guard_errors
 
 ONES = np.ones(256, np.float32)
 FAULTS = {
@@ -38,7 +39,8 @@ def llama_log(program, *arguments):
 def test_each_fault_gives_its_finding_and_llama_cpps_error(healthy, tmp_path, check):
     path = edit_gguf(healthy / "model.gguf", tmp_path / "faulty.gguf", *FAULTS[check])
     finding = only_finding(path, quick=True)
-    assert (finding.check, verification.check_gguf(path)) == (check, [finding])
+    assert finding.check == check
+    assert guard_errors(path) == ([check] if finding.severity == "error" else [])
     assert finding.symptom in llama_log("llama-simple", "-m", path, "-n", "1", "boats")
 
 
@@ -78,7 +80,9 @@ def test_every_scale_that_makes_the_decoder_give_nan_is_found(tmp_path, dtype):
     file = InputFile(tmp_path / "blocks")
     with np.errstate(all="ignore"):
         decoded = gguf.dequantize(blocks.view(np.uint8), kind)
-    is_found = [bool(scan({"a": Stored(file, at * size, (values,), dtype)}, 1, None)) for at in range(len(blocks))]
+    is_found = [
+        bool(scan({"a": Stored(file, at * size, (values,), dtype)}, Reading(threads=1))) for at in range(len(blocks))
+    ]
     assert is_found == np.isnan(decoded).any(axis=1).tolist()
     assert any(is_found)
 

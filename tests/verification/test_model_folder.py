@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import qconvert
-from qconvert import verification
 from tests.support.spoil import ADAPTER, BASE, INPUTS, copy, edit_json, edit_weights, found, only_finding, save_arrays
+from tests.verification.guarding import guard_errors
 
 UP = "model.layers.1.mlp.up_proj.weight"
 INDEX = "model.safetensors.index.json"
@@ -27,7 +27,7 @@ def test_missing_tensors_fold_into_one_line(folder):
 def test_an_extra_tensor_fails_verify_but_not_the_guard(folder):
     edit_weights(folder, lambda arrays: arrays.update({"v_head.summary.weight": arrays[UP][:1]}))
     assert (found(folder), qconvert.verify(folder).ok) == (["extra-tensor"], False)
-    assert [problem.severity for problem in verification.check_folder(folder)] == ["warning"]
+    assert guard_errors(folder) == []
 
 
 def test_a_misshapen_tensor(folder):
@@ -51,7 +51,6 @@ def test_a_wrong_prefix(folder, prefix):
 def test_one_value_that_is_not_finite(folder, position, value):
     edit_weights(folder, lambda arrays: arrays[UP].reshape(-1).__setitem__(position, value))
     assert found(folder) == found(folder, **INPUTS) == ["not-finite"]
-    assert [problem.check for problem in verification.check_folder(folder, quick=False)] == ["not-finite"]
 
 
 def test_what_only_looks_wrong(tmp_path):

@@ -3,9 +3,9 @@ import shutil
 import pytest
 
 import qconvert
-from qconvert import verification
 from tests.support.ollama import OllamaError, serve
 from tests.support.spoil import BASE, copy, found, only_finding
+from tests.verification.guarding import guard_errors
 
 TEMPLATE = 'TEMPLATE "{{ .Prompt }}"\n'
 
@@ -36,7 +36,7 @@ def test_findings_quote_ollamas_own_errors(healthy, tmp_path):
 
 def test_no_template(bundle):
     assert found(rewritten(bundle, "FROM ./model.gguf\n")) == ["no-template"]
-    assert [problem.check for problem in verification.check_bundle(bundle)] == ["no-template"]
+    assert guard_errors(bundle) == ["no-template"]
 
 
 def test_a_template_that_repeats_the_bos(bundle):

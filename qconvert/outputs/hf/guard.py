@@ -1,8 +1,8 @@
 """Whether a folder's tensors are those of a plain model, and agree with its config."""
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 from qconvert.base.dtypes import TORCH_NAMES
 from qconvert.base.errors import Problem, fold_names, show_shape
@@ -12,6 +12,7 @@ from qconvert.inputs.packings.config import model_dtype, quantization_config
 from qconvert.models import anatomy, registry
 from qconvert.models.description import tensor_problems
 from qconvert.models.family import Trait
+from qconvert.outputs.hf.weights import main_type
 
 FROM_ADAPTER = "`qconvert merge --base BASE --adapter ADAPTER`"
 
@@ -24,35 +25,16 @@ _LONGEST_COLUMN = 1 << 17  # a true [N, 1] weight is a layer with one input, and
 
 def check(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     """From headers alone. Appends to `skipped` the checks that could not be made."""
-    return [
-        *_packing(model),
-        *_dtype(model),
-        *_draft_layers(model),
-        *_adapter_files(model),
-        *check_tensors(model, skipped),
-    ]
+    return [*_packing(model), *_dtype(model), *_draft_layers(model), *_names_and_shapes(model, skipped)]
 
 
-def check_tensors(model: Checkpoint, skipped: list[str]) -> list[Problem]:
-    """Their names and shapes, which are known before anything is written."""
+def _names_and_shapes(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     # Any of these would also show as tensors that are missing, extra or misshapen.
-    if causes := [*_adapter_keys(model), *_flattened(model.tensors)] or list(_wrappers(model.tensors)):
+    causes = [*_adapter_keys(model), *_flattened(model.tensors)] or list(_wrappers(model.tensors))
+    if causes:
         skipped.append("tensor names and shapes against the config: the faults above come first")
         return causes
-    return _layout(model, skipped)
-
-
-def packings(tensors: Mapping[str, Tensor]) -> str:
-    return show_packings(tensors.values())
-
-
-def main_type(tensors: Mapping[str, Tensor]) -> str | None:
-    """The float type that holds the most values."""
-    sizes: Counter[str] = Counter()
-    for tensor in tensors.values():
-        if tensor.dtype in TORCH_NAMES:
-            sizes[tensor.dtype] += tensor.size
-    return max(sizes, key=sizes.__getitem__, default=None)
+    return _against_config(model, skipped)
 
 
 def tied_pair(model: Checkpoint) -> tuple[str, str] | None:
@@ -78,7 +60,7 @@ def check_tie(model: Checkpoint) -> Iterator[Problem]:
 
 def _packing(model: Checkpoint) -> Iterator[Problem]:
     if packed := [name for name, tensor in model.tensors.items() if tensor.packing]:
-        kinds = packings(model.tensors)
+        kinds = show_packings(model.tensors.values())
         message = f"{len(packed):,} weights are still packed as {kinds}: {fold_names(packed, 2)}"
         hint = (
             "if this folder came from `merge_and_unload`, its fine-tune is probably lost: merge from the adapter with "
@@ -88,16 +70,18 @@ def _packing(model: Checkpoint) -> Iterator[Problem]:
         if {"nf4", "fp4"} & set(kinds.split()):
             symptom = f"Can not map tensor '{packed[0]}.absmax' (llama.cpp), unknown data type: U8 (Ollama)"
         yield Problem("still-packed", message, hint, "error", "16-bit floats", kinds, symptom)
-    elif settings := quantization_config(model.config):
+    elif quantization := quantization_config(model.config):
         message = "`config.json` has a `quantization_config`, and no weight is packed"
         hint = f"delete it at every level of the config, or run `qconvert dequantize {model.label}`"
-        found, symptom = str(settings.get("quant_method", "one")), "transformers fails at the first forward pass"
+        found = str(quantization.get("quant_method", "one"))
+        symptom = "transformers fails at the first forward pass"
         yield Problem("stale-quantization-config", message, hint, "error", "none", found, symptom)
 
 
 def _dtype(model: Checkpoint) -> Iterator[Problem]:
-    stated, stored = model_dtype(model.config), main_type(model.tensors)
-    if stated and stored and stated != stored and not packings(model.tensors):
+    stated = model_dtype(model.config)
+    stored = main_type(model.tensors.values())
+    if stated and stored and stated != stored and not show_packings(model.tensors.values()):
         hint = f"set `dtype` and `torch_dtype` to `{TORCH_NAMES[stored]}`, or run `qconvert dequantize --dtype TYPE`"
         yield Problem(
             "wrong-dtype",
@@ -120,8 +104,8 @@ def _draft_layers(model: Checkpoint) -> Iterator[Problem]:
         yield Problem("mtp-without-tensors", message, hint, "error", "0", str(config[key]), symptom)
 
 
-def _adapter_files(model: Checkpoint) -> Iterator[Problem]:
-    if (model.folder / "adapter_config.json").exists():
+def adapter_beside(folder: Path) -> Iterator[Problem]:
+    if (folder / "adapter_config.json").exists():
         message = "the folder holds both a whole model and an adapter"
         hint = "move the `adapter_*` files to a folder of their own"
         yield Problem("adapter-beside-model", message, hint, symptom="transformers applies the adapter once more")
@@ -158,7 +142,7 @@ def _wrong_prefix(expected: str, found: str) -> Problem:
     return Problem("wrong-prefix", message, hint, "error", f"`{expected}`" if expected else "none", f"`{found}`")
 
 
-def _layout(model: Checkpoint, skipped: list[str]) -> list[Problem]:
+def _against_config(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     problems, is_described = tensor_problems(model.config, model.tensors)
     if not is_described:
         skipped.append("every tensor's name and shape against the config: qconvert does not know this model's layout")
@@ -166,7 +150,9 @@ def _layout(model: Checkpoint, skipped: list[str]) -> list[Problem]:
     embedding = anatomy.embedding_name(model.config, model.tensors) or ""
     prefix = embedding.removesuffix(".weight").rpartition(".")[0] + "."
     is_multimodal = model.text_config is not model.config
-    usual = "transformer." if "wte" in embedding else "model.language_model." if is_multimodal else "model."
+    usual = "model.language_model." if is_multimodal else "model."
+    if "wte" in embedding:
+        usual = "transformer."
     if _lacks_tensors(problems) and embedding and prefix != usual:
         renamed = {_renamed(name, prefix, usual): tensor for name, tensor in model.tensors.items()}
         if not _lacks_tensors(tensor_problems(model.config, renamed)[0]):

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.formats.json_file import json_bytes, open_input, read_json
-from qconvert.inputs.sentence_modules import module_files
+from qconvert.inputs.sentence_modules import MODULES, module_files
 from qconvert.inputs.tokenizer import Tokenizer, files
 from qconvert.inputs.tokenizer.amend import added_tokens_decoder, amended_files
 from qconvert.inputs.tokenizer.chat import embedded_templates
@@ -40,11 +40,11 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     paths |= _base_sentencepiece(checkpoint, tokenizer)
     if with_processor:
         paths |= files.find_latest(folders, _PROCESSOR_FILES)
-    settings = {name: read_json(path) for name, path in paths.items() if _holds_settings(name)}
+    configs = {name: read_json(path) for name, path in paths.items() if _is_config(name)}
     amended = amended_files(tokenizer)
     amended_config = {files.CONFIG: amended.pop(files.CONFIG)} if files.CONFIG in amended else {}
 
-    edited = {name: without_private_values(content) for name, content in (settings | amended_config).items()}
+    edited = {name: without_private_values(content) for name, content in (configs | amended_config).items()}
     edited["config.json"] = without_private_values(checkpoint.config)
     for name in edited.keys() & {"config.json", GENERATION_CONFIG}:
         edited[name] = with_whole_ids(edited[name])
@@ -54,7 +54,8 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
     describe_output(config, checkpoint, dtype)
     agree_on_stops(config, edited.get(GENERATION_CONFIG), list(tokenizer.stops))
     if files.CONFIG in edited:
-        _edit_tokenizer_config(edited[files.CONFIG], checkpoint, tokenizer, "tokenizer.model" in paths)
+        has_sentencepiece = "tokenizer.model" in paths
+        _edit_tokenizer_config(edited[files.CONFIG], checkpoint, tokenizer, has_sentencepiece=has_sentencepiece)
     if not with_processor:
         edited.get(files.CONFIG, {}).pop("processor_class", None)
     _unshadow_processor_parts(edited, paths, checkpoint.folder)
@@ -62,7 +63,7 @@ def side_files(checkpoint: Checkpoint, tokenizer: Tokenizer, dtype: str, *, with
 
     output = {name: _as_loaders_read_it(path) for name, path in paths.items()} | templates
     # Compared as text, since 505.0 equals 505.
-    changed = {name: content for name, content in edited.items() if str(content) != str(settings.get(name))}
+    changed = {name: content for name, content in edited.items() if str(content) != str(configs.get(name))}
     output |= {name: json_bytes(content) for name, content in (changed | amended).items()}
     return dict(sorted((output | _custom_code(folders, list(edited.values()))).items()))
 
@@ -82,44 +83,45 @@ def without_private_values(value: Any) -> Any:
     return value
 
 
-def _holds_settings(name: str) -> bool:
+def _is_config(name: str) -> bool:
     return name.endswith("config.json") or name in (files.PROCESSOR_TEMPLATE, "config_sentence_transformers.json")
 
 
 def _as_loaders_read_it(path: Path) -> bytes | Path:
     """The file itself, unless an editor saved it in a way that transformers would misread or reject."""
-    if path.suffix == ".jinja" or path.name in ("merges.txt", "vocab.txt"):
+    if path.suffix == ".jinja" or path.name in ("merges.txt", "vocab.txt", MODULES):
         return files.read_text(path).encode()
     file = open_input(path)
     start = file.read(0, min(file.size, 2))
-    if path.suffix == ".json" and path.name != "modules.json" and (not start.isascii() or b"\0" in start):
+    if path.suffix == ".json" and (not start.isascii() or b"\0" in start):
         return json_bytes(read_json(path))
     return path
 
 
 def _edit_tokenizer_config(
-    settings: dict[str, Any], checkpoint: Checkpoint, tokenizer: Tokenizer, has_sentencepiece: bool
+    config: dict[str, Any], checkpoint: Checkpoint, tokenizer: Tokenizer, *, has_sentencepiece: bool
 ) -> None:
-    for key in [key for key in settings if key.endswith("_file")]:  # where the files lay when they were loaded
-        del settings[key]
+    for key in [key for key in config if key.endswith("_file")]:  # where the files lay when they were loaded
+        del config[key]
     if tokenizer.add_bos:  # transformers 5 leaves this out, and Ollama's importer then adds no BOS
-        settings.setdefault("add_bos_token", True)
-    if has_sentencepiece and "added_tokens_decoder" not in settings:
+        config.setdefault("add_bos_token", True)
+    if has_sentencepiece and "added_tokens_decoder" not in config:
         # transformers 5 leaves this out, and llama.cpp's converter then takes the chat markers for plain text.
-        settings["added_tokens_decoder"] = added_tokens_decoder(tokenizer.added)
+        config["added_tokens_decoder"] = added_tokens_decoder(tokenizer.added)
     if str(checkpoint.config.get("transformers_version")).startswith("4."):
         # The base loads in transformers 4, so the folder should. Both versions know these spellings.
-        if settings.get("tokenizer_class") == "TokenizersBackend":
-            settings["tokenizer_class"] = "PreTrainedTokenizerFast"
-        if isinstance(settings.get("extra_special_tokens"), list):
-            settings["additional_special_tokens"] = settings.pop("extra_special_tokens")
+        if config.get("tokenizer_class") == "TokenizersBackend":
+            config["tokenizer_class"] = "PreTrainedTokenizerFast"
+        if isinstance(config.get("extra_special_tokens"), list):
+            config["additional_special_tokens"] = config.pop("extra_special_tokens")
 
 
 def _agree_on_templates(
     edited: dict[str, dict[str, Any]], paths: Mapping[str, Path], tokenizer: Tokenizer
 ) -> SideFiles:
     """Ollama's importer looks only in the tokenizer's config, and processors everywhere else, so all must agree."""
-    templates, default = tokenizer.chat_templates, tokenizer.chat_template
+    templates = tokenizer.chat_templates
+    default = tokenizer.chat_template
     listed = [{"name": name, "template": text} for name, text in templates.items()]
     # Before chat_template.jinja, a processor had a template of its own, which may be the only one that takes images.
     is_separate = files.PROCESSOR_TEMPLATE in paths and files.TEMPLATE not in paths
@@ -146,15 +148,13 @@ def _base_sentencepiece(checkpoint: Checkpoint, tokenizer: Tokenizer) -> dict[st
     if "tokenizer.model" in tokenizer.files or tokenizer.pipeline is None:
         return {}
     paths = files.find(checkpoint.folder, ["tokenizer.model"])
-    agrees = paths and agreeing_sentencepiece(
-        paths["tokenizer.model"], tokenizer.pipeline.vocabulary(), tokenizer.added
-    )
-    return paths if agrees else {}
+    path = paths.get("tokenizer.model")
+    return paths if path and agreeing_sentencepiece(path, tokenizer.pipeline.vocabulary(), tokenizer.added) else {}
 
 
-def _custom_code(folders: list[Path], settings: list[dict[str, Any]]) -> SideFiles:
+def _custom_code(folders: list[Path], configs: list[dict[str, Any]]) -> SideFiles:
     """The modules that an `auto_map` names, and those that they import. They are copied, never run."""
-    pending = [name for content in settings for name in re.findall(r"'(\w+)\.\w+'", str(content.get("auto_map")))]
+    pending = [name for content in configs for name in re.findall(r"'(\w+)\.\w+'", str(content.get("auto_map")))]
     found: SideFiles = {}
     while pending:
         for name, path in files.find_latest(folders, [f"{pending.pop()[:200]}.py"]).items():

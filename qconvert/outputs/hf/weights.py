@@ -1,4 +1,4 @@
-"""The plan of a Hugging Face folder: each tensor's type, the shards, and their index."""
+"""The weights of a Hugging Face folder: each tensor's type, the shards, and their index."""
 
 import re
 from collections import Counter
@@ -13,6 +13,7 @@ from qconvert.core.plan import Entry, Plan
 from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import json_bytes
 from qconvert.formats.safetensors import weight_file
+from qconvert.inputs.packings.config import quantization_config
 from qconvert.inputs.tokenizer import files as tokenizer_files
 from qconvert.models import registry
 from qconvert.models.family import Trait
@@ -37,20 +38,19 @@ def default_dtype(checkpoint: Checkpoint) -> str:
     """The base's type: for a packed base, the one that it computes in."""
     packed = [tensor for tensor in checkpoint.tensors.values() if tensor.packing]
     if not packed:
-        return _commonest(checkpoint.tensors.values()) or "F32"
-    settings = checkpoint.config.get("quantization_config") or checkpoint.text_config.get("quantization_config")
+        return main_type(checkpoint.tensors.values()) or "F32"
+    stated = quantization_config(checkpoint.config)
     # An 8-bit config holds the 4-bit fields too, at their defaults.
-    is_4bit = isinstance(settings, dict) and any(tensor.packing in (NF4, FP4) for tensor in packed)
-    recorded = float_type(str(settings.get("bnb_4bit_compute_dtype"))) if settings and is_4bit else None
-    recorded = recorded or _commonest(packed)
+    is_4bit = any(tensor.packing in (NF4, FP4) for tensor in packed)
+    compute_type = float_type(str(stated.get("bnb_4bit_compute_dtype"))) if is_4bit else None
+    recorded = compute_type or main_type(packed)
     # float32 is left by k-bit preparation. Gemma's float16 is left by a T4, and overflows.
     return "F16" if recorded == "F16" and not overflows_float16(checkpoint) else "BF16"
 
 
 def overflows_float16(checkpoint: Checkpoint) -> bool:
-    return any(
-        registry.has_trait(config, Trait.OVERFLOWS_FLOAT16) for config in (checkpoint.config, checkpoint.text_config)
-    )
+    configs = checkpoint.config, checkpoint.text_config
+    return any(registry.has_trait(config, Trait.OVERFLOWS_FLOAT16) for config in configs)
 
 
 def plan_weights(checkpoint: Checkpoint, dtype: str, shard_bytes: int) -> Plan:
@@ -82,7 +82,7 @@ def plan_weights(checkpoint: Checkpoint, dtype: str, shard_bytes: int) -> Plan:
 def _entries(tensors: Mapping[str, Tensor], dtype: str) -> list[Entry]:
     """Float tensors take `dtype`, but for the float32 ones that must stay so. Others are copied as they are."""
     plain = [tensor for tensor in tensors.values() if not tensor.packing]
-    singled_out = _commonest(plain) != "F32"  # among 16-bit weights, float32 is the model's own choice
+    singled_out = main_type(plain) != "F32"  # among 16-bit weights, float32 is the model's own choice
 
     def stored_as(name: str, tensor: Tensor) -> str:
         if tensor.packing or tensor.dtype in ("F16", "BF16") or tensor.dtype.startswith("F8"):
@@ -90,16 +90,14 @@ def _entries(tensors: Mapping[str, Tensor], dtype: str) -> list[Entry]:
         if tensor.dtype != "F32":
             return dtype if tensor.parts else tensor.dtype
         is_router = name.removesuffix("weight") + "e_score_correction_bias" in tensors
-        # transformers keeps the last in float32 beside float16 only.
-        sensitive = (
-            _SENSITIVE.search(name) or is_router or (dtype == "F16" and name.endswith("DenseReluDense.wo.weight"))
-        )
+        overflows = dtype == "F16" and name.endswith("DenseReluDense.wo.weight")  # transformers keeps it in float32
+        sensitive = _SENSITIVE.search(name) or is_router or overflows
         return "F32" if sensitive or (singled_out and not tensor.parts) else dtype
 
     return [Entry(name, tensor, stored_as(name, tensor)) for name, tensor in tensors.items()]
 
 
-def _commonest(tensors: Iterable[Tensor]) -> str | None:
+def main_type(tensors: Iterable[Tensor]) -> str | None:
     """The float type that holds the most values."""
     sizes: Counter[str] = Counter()
     for tensor in tensors:

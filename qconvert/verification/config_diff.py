@@ -10,13 +10,12 @@ import numpy as np
 
 from qconvert.base.errors import Refusal, fold_names
 from qconvert.inputs.tokenizer import read_tokenizer
-from qconvert.outputs.gguf import guard as gguf_guard
 from qconvert.outputs.gguf import mapping
 from qconvert.outputs.gguf.pooled_inputs import input_fields
 from qconvert.outputs.gguf.repairs import repaired
 from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata
 from qconvert.verification import chat
-from qconvert.verification.reports import SettingDifference
+from qconvert.verification.reports import ConfigDifference
 from qconvert.verification.subject import Subject
 
 # These say how, where or by what a model was saved. Stop tokens are compared with the tokenizer, wherever they stand.
@@ -29,11 +28,10 @@ _OLD_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rota
 _SHOWN = 60
 
 
-def compare(first: Subject, second: Subject, notes: list[str]) -> list[SettingDifference]:
+def compare(first: Subject, second: Subject, notes: list[str]) -> list[ConfigDifference]:
     """Beside a GGUF, a folder is read as `gguf` would write it, and only the keys that both have are compared."""
-    gguf = first.gguf or second.gguf
     is_mixed = bool(first.gguf) != bool(second.gguf)
-    is_projector = gguf is not None and gguf_guard.role(gguf) == "projector"
+    is_projector = (first.role or second.role) == "projector"
     configs = [_config(side, is_mixed, is_projector) for side in (first, second)]
     differences = list(_differences("config", configs[0], configs[1], is_mixed))
     if incidental := [found.key for found in differences if _INCIDENTAL.search(found.key)]:
@@ -101,38 +99,36 @@ def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def _with_one_rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """transformers 5 renamed the RoPE settings, and a config may hold both spellings."""
+    """transformers 5 renamed the RoPE keys, and a config may hold both spellings."""
     if isinstance(config.get("rope_parameters"), dict):
         return {key: value for key, value in config.items() if key not in _OLD_ROPE}
     if "rope_theta" not in config or "rope_type" in config:  # nothing to rename, or this is the new section
         return config
     scaling = config.get("rope_scaling")
-    rope = {
-        "rope_type": "default",
-        "rope_theta": config["rope_theta"],
-        **(scaling if isinstance(scaling, dict) else {}),
-    }
+    rope = {"rope_type": "default", "rope_theta": config["rope_theta"]} | (scaling if isinstance(scaling, dict) else {})
     return {**config, "rope_parameters": rope, "rope_theta": None, "rope_scaling": None}
 
 
 def _differences(
     part: Literal["config", "tokenizer"], first: Mapping[str, Any], second: Mapping[str, Any], shared_only: bool
-) -> Iterator[SettingDifference]:
+) -> Iterator[ConfigDifference]:
     for key in sorted(first.keys() & second.keys() if shared_only else first.keys() | second.keys()):
-        a, b = (
-            value.tolist() if isinstance(value, np.ndarray | np.number) else value
-            for value in (first.get(key), second.get(key))
-        )
+        a = _plain(first.get(key))
+        b = _plain(second.get(key))
         if _is_same(a, b):
             continue
         if isinstance(a, list) and isinstance(b, list) and max(len(a), len(b)) > 8:
             at = _first_difference(a, b)
             shown = [f"{len(items):,} items, with {_show(items[at : at + 1])} at {at}" for items in (a, b)]
-            yield SettingDifference(part, key, shown[0], shown[1])
+            yield ConfigDifference(part, key, shown[0], shown[1])
         elif isinstance(a, str) and isinstance(b, str) and (start := _first_difference(a, b) - 20) > 0:
-            yield SettingDifference(part, key, "..." + _show(a[start:]), "..." + _show(b[start:]))
+            yield ConfigDifference(part, key, "..." + _show(a[start:]), "..." + _show(b[start:]))
         else:
-            yield SettingDifference(part, key, None if a is None else _show(a), None if b is None else _show(b))
+            yield ConfigDifference(part, key, None if a is None else _show(a), None if b is None else _show(b))
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, np.ndarray | np.number) else value
 
 
 def _is_same(a: Any, b: Any) -> bool:
