@@ -37,6 +37,10 @@ class Contents:
     trained_files: tuple[str, ...]  # in the adapter's own folder
     value_head: Path | None
 
+    @property
+    def new_tokens(self) -> tuple[str, ...]:
+        return tuple(text for recipe in self.recipes for text in recipe.new_tokens)
+
     def find(self, name: str) -> Path | None:
         return files.find_latest([place.folder for place in self.places], [name]).get(name)
 
@@ -49,7 +53,12 @@ def survey(adapter: Adapter) -> Contents:
     recipes = next(filter(None, (recipes_in(place.folder, adapter) for place in reversed(places))), [])
     names = sorted(own.files())
     head = next((own.fetch(name) for name in names if name in value_head.FILES), None)
-    return Contents(places, recipes, tuple(filter(known.TRAINED_WEIGHTS.fullmatch, names)), head)
+    if recipes and all(recipe.is_ppo for recipe in recipes):
+        head = None  # LLaMA-Factory saves PPO's critic as it does a reward model's head, but the result is a chat model
+    trained_files = tuple(filter(known.TRAINED_WEIGHTS.fullmatch, names))
+    contents = Contents(places, recipes, trained_files, head)
+    _require_template(contents)
+    return contents
 
 
 def refuse_trained_state(base: Mapping[str, Tensor], adapter: Adapter, contents: Contents) -> None:
@@ -106,6 +115,15 @@ def refuse_adapters_within(place: Location, metadata: Mapping[str, str]) -> None
     refuse_errors(problems[:_MOST_PROBLEMS])
 
 
+def _require_template(contents: Contents) -> None:
+    """Axolotl saves the template that its recipe names with the tokenizer. Without those files, the base's is wrong."""
+    for recipe in contents.recipes:
+        if recipe.chat_template and not any(map(contents.find, (files.CONFIG, *files.TEMPLATE_FILES))):
+            message = f"`{recipe.path}` trains with the chat template `{recipe.chat_template}`, and no file holds it"
+            hint = f"copy the run's tokenizer beside the adapter, or save the template there as `{files.TEMPLATE}`"
+            raise refusal("tokenizer-missing", message, hint)
+
+
 def _names_as_base(adapter: Location, model: Location) -> bool:
     named = read_json(adapter.fetch(ADAPTER_CONFIG)).get("base_model_name_or_path")
     return isinstance(named, str) and os.path.isdir(named) and model.folder.samefile(named)
@@ -127,7 +145,7 @@ def _places_around(own: Location) -> list[Location]:
     distinct = {place.folder.resolve(): place for place in places[:-1] if place.files()}
     for place in distinct.values():
         if place.repo:
-            place.repo.fetch_side_files(place.folder, of_training=True)
+            place.repo.fetch_small_files(place.folder, of_training=True)
     return list(distinct.values())
 
 
@@ -147,11 +165,8 @@ def _holds_the_rest(parent: Location, own: Location) -> bool:
 
 def _saved_tensors(path: Path, stored: Mapping[str, Stored], adapter: Adapter) -> list[Saved]:
     """These files are filtered from a state dict by name, so they may repeat the adapter's own tensors."""
-    tensors = {
-        key: tensor
-        for key, tensor in stored.items()
-        if ".original_module." not in key and not (".lora_" in key and key.replace(".default", "") in adapter.tensors)
-    }
+    repeated = {key for key in stored if ".lora_" in key and key.replace(".default", "") in adapter.tensors}
+    tensors = {key: tensor for key, tensor in stored.items() if key not in repeated and ".original_module." not in key}
     if factors := [key for key in tensors if ".lora_" in key]:
         message = f"`{path}` holds LoRA tensors that the adapter lacks: {fold_names(factors)}"
         raise refusal("adapter-unused", message, "use the adapter that was saved with that file")

@@ -68,7 +68,7 @@ def _models_at(name: str, starts: Iterable[Path]) -> dict[Path, Path]:
     found: dict[Path, Path] = {}
     for start in starts:
         folder = start / name.replace("\\", "/")
-        if os.path.isdir(folder) and is_model(Location(str(folder), folder).names()):
+        if is_model(Location(str(folder), folder).files()):
             found.setdefault(folder.resolve(), folder)
     return found
 

@@ -8,8 +8,9 @@ from qconvert.adapters.embeddings import KEEP_NEW_ROWS
 from qconvert.base.errors import fold_names, refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.inputs.tokenizer import Tokenizer, added_tokens, read_tokenizer
-from qconvert.inputs.tokenizer.reading import trained_added_tokens, trained_tokenizer
+from qconvert.inputs.tokenizer import Tokenizer, read_tokenizer
+from qconvert.inputs.tokenizer.reading import trained_tokenizer
+from qconvert.inputs.tokenizer.saved import choose_tokenizer, read_saved
 
 _PADDINGS = (32, 64, 128, 256)  # the usual values of `pad_to_multiple_of`
 
@@ -21,15 +22,15 @@ def match_tokens_to_rows(merged: Checkpoint, adapters: Sequence[Adapter], base_r
         _require_tokens(merged, trained_tokenizer(merged), trained_rows, base_rows, rows)
     if not (merged.new_tokens or any(any(folder.glob("*token*")) for folder in merged.side_folders[1:])):
         return merged
-    beyond = {index for index in trained_added_tokens(merged) if index >= rows}
+    beyond = {index for index in choose_tokenizer(merged).added if index >= rows}
     # Text-only Gemma 3 itself lists an image token that has no row.
-    if not beyond or not (new := sorted(beyond - added_tokens(merged.folder).keys())):
+    new = sorted(beyond - read_saved([merged.folder]).added.keys()) if beyond else []
+    if not new:
         return merged
     tokenizer = trained_tokenizer(merged)
     if len(new) == 1 and _only_pads(tokenizer, new[0]):
-        note = (
-            f"the pad token `{tokenizer.added[new[0]].text}` has no row and is left out; the base's, or its EOS, pads"
-        )
+        pad = tokenizer.added[new[0]].text
+        note = f"the pad token `{pad}` has no row and is left out; the base's, or its EOS, pads"
         return replace(merged, unused_pad=new[0], notes=(*merged.notes, note))
     # PEFT does not notice the resize of a multimodal model, which only the tokenizer then shows.
     tokens = fold_names(tokenizer.added[index].text for index in new)
@@ -55,11 +56,11 @@ def _require_tokens(merged: Checkpoint, tokenizer: Tokenizer, trained: list[int]
         raise refusal("tokenizer-missing", message, hint, expected=f"{max(lost) + 1:,} tokens", found=f"{count:,}")
     if rows == base_rows or rows <= count or count > read_tokenizer(merged.folder, {}).count():
         return
-    message = f"training resized the embedding to {rows:,} rows, and the tokenizer of `{source}` has no new tokens"
     is_saved = tokenizer.folder != merged.folder
-    is_padding = any(rows == size + -size % multiple for size in (count, base_rows) for multiple in _PADDINGS)
     if is_saved and rows % 8 == 0:
         return
+    message = f"training resized the embedding to {rows:,} rows, and the tokenizer of `{source}` has no new tokens"
+    is_padding = any(rows == size + -size % multiple for size in (count, base_rows) for multiple in _PADDINGS)
     if not is_padding:
         raise refusal("tokenizer-missing", message, hint, expected=f"{rows:,} tokens", found=f"{count:,}")
     warn(f"{message}; they are taken for padding. If training added tokens, {hint}")

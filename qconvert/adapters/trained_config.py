@@ -11,7 +11,7 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.contents import Contents, refuse_trained_state
 from qconvert.adapters.embeddings import unsaved_tokens
 from qconvert.adapters.trainers import context
-from qconvert.adapters.trainers.records import Recipe, require_template
+from qconvert.adapters.trainers.records import Recipe
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.checkpoint import text_config
@@ -44,11 +44,11 @@ def apply_trained_config(model: WorkingCopy, base: Path, surveyed: Sequence[tupl
     changes: dict[str, Any] = {}
     for adapter, contents in surveyed:
         refuse_trained_state(model.tensors, adapter, contents)
-        require_template(contents)
         trained = copy.deepcopy(original)
         _apply(trained, base, adapter, contents)
         own = dict(_differences(original, trained))
-        differing = [key for key, value in own.items() if changes.setdefault(key, value) != value]
+        differing = [key for key, value in own.items() if changes.get(key, value) != value]
+        changes |= own
         if disputed := [key for key in differing if not key.endswith("_token_id")]:
             message = f"the adapters were trained with different values of {fold_names(disputed)}"
             raise refusal("adapter-conflict", message, "merge only adapters that were trained with the same config")
@@ -76,7 +76,8 @@ def match_config_to_rows(model: WorkingCopy, base: Mapping[str, Any], surveys: S
 def lacking_keys(config: dict[str, Any], trained: dict[str, Any], keys: Sequence[str]) -> list[str]:
     """Those of `keys` in which `config` is not as `trained`. It may be the language model's alone."""
     if text_config(config) is config:
-        trained, keys = trained | text_config(trained), [key.removeprefix("text_config.") for key in keys]
+        keys = [key.removeprefix("text_config.") for key in keys]
+        trained = trained | text_config(trained)
         trained.pop("text_config", None)
     # An output's stop tokens are settled with its tokenizer.
     return [key for key, _ in _differences(config, trained) if key in keys and not key.endswith("_token_id")]
@@ -166,7 +167,8 @@ def _overlay(config: dict[str, Any], saved: Mapping[str, Any], path: Path) -> No
 
 def _means_the_same(key: str, config: Mapping[str, Any], saved: Mapping[str, Any]) -> bool:
     """Values that transformers derives or clears when it loads a config."""
-    value, current = saved[key], config.get(key)
+    value = saved[key]
+    current = config.get(key)
     if key.endswith(("_token_id", "_token_index")):
         return set(token_ids(value)) <= set(token_ids(current))
     if key in _WINDOW_KEYS and saved.get("use_sliding_window") is False:
@@ -181,7 +183,8 @@ def _means_the_same(key: str, config: Mapping[str, Any], saved: Mapping[str, Any
 def _overlay_rope(config: dict[str, Any], saved: Mapping[str, Any]) -> None:
     if not saved.keys() & set(KEYS):
         return
-    rope, trained = read_rope(config), read_rope(saved)
+    rope = read_rope(config)
+    trained = read_rope(saved)
     if not saved.keys() & {"rope_parameters", "rope_scaling"}:  # silent about scaling
         trained[FULL] = trained[FULL] | {key: value for key, value in rope.get(FULL, {}).items() if key not in KEYS}
     for kind, stated in rope.items():
@@ -193,7 +196,8 @@ def _overlay_rope(config: dict[str, Any], saved: Mapping[str, Any]) -> None:
 
 
 def _rope_differs(base: Mapping[str, Any], trained: Mapping[str, Any]) -> bool:
-    before, after = read_rope(base), read_rope(trained)
+    before = read_rope(base)
+    after = read_rope(trained)
     return any(
         before[kind].get(key, value if key in _ROPE_DEFAULTED else None) != value
         for kind in before.keys() & after.keys()

@@ -1,6 +1,6 @@
 """`tokenizer.model`, a SentencePiece ModelProto.
 
-The sentencepiece library shows neither which pieces are user-defined nor the normalizer's settings, and its
+The sentencepiece library shows neither which pieces are user-defined nor the normalizer's options, and its
 protobuf classes need the protobuf package, which clashes with training stacks. The wire format is small: a
 message is a run of fields, each a varint `number << 3 | kind` and then its value.
 """
@@ -16,7 +16,8 @@ from qconvert.formats.json_file import read_bytes
 # Piece types. GGUF's token types have the same numbers.
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
-_VARINT, _SIZED = 0, 2
+_VARINT = 0
+_SIZED = 2
 _FIXED_SIZES = {1: 8, 5: 4}
 _FLOAT = struct.Struct("<f")
 
@@ -68,7 +69,9 @@ def parse_sentencepiece(data: bytes, what: str) -> SentencePieceModel:
     # trainer_spec (2) has model_type (3).
     # normalizer_spec (3) has precompiled_charsmap (2), add_dummy_prefix (3) and remove_extra_whitespaces (4).
     rewrites = bool(normalizer.get(2) or normalizer.get(4, 1))
-    return SentencePieceModel(pieces, scores, types, trainer.get(3) == 2, bool(normalizer.get(3, 1)), rewrites)
+    adds_space = bool(normalizer.get(3, 1))
+    is_bpe = trainer.get(3) == 2
+    return SentencePieceModel(pieces, scores, types, is_bpe, adds_space, rewrites)
 
 
 def _piece(message: bytes) -> tuple[bytes, bytes, int]:
@@ -83,15 +86,15 @@ def _piece(message: bytes) -> tuple[bytes, bytes, int]:
 
 
 def _fields(data: bytes) -> Iterator[tuple[int, int | bytes]]:
-    at, end = 0, len(data)
-    while at < end:
+    at = 0
+    while at < len(data):
         key, at = _varint(data, at)
         if key & 7 == _VARINT:
             value, at = _varint(data, at)
             yield key >> 3, value
             continue
         size, at = _varint(data, at) if key & 7 == _SIZED else (_FIXED_SIZES[key & 7], at)
-        if at + size > end:
+        if at + size > len(data):
             raise ValueError("a field runs past its message")
         yield key >> 3, data[at : at + size]
         at += size

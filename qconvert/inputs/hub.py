@@ -23,11 +23,10 @@ from qconvert.core.stored import InputFile
 from qconvert.core.unfinished import Span
 from qconvert.engine.publish import require_space
 from qconvert.formats.json_file import open_input
-from qconvert.inputs.hub_files import download_side_files, training_folders
+from qconvert.inputs.hub_files import download_small_files
 from qconvert.inputs.hub_requests import Answer, NotTheHub, ask
+from qconvert.inputs.location import ADAPTER_CONFIG, CONFIGS
 
-_ADAPTER_CONFIG = "adapter_config.json"
-_CONFIGS = (_ADAPTER_CONFIG, "config.json")
 _FIRST_RANGE = 1 << 17  # holds the header of most shards
 
 
@@ -45,7 +44,8 @@ class Repo:
     """
 
     def __init__(self, repo_id: str, revision: str | None, subfolder: str = "") -> None:
-        self.id, self.revision = repo_id, revision
+        self.id = repo_id
+        self.revision = revision
         self._prefix = subfolder + "/" if subfolder else ""
         self._pending: dict[Path, HubFile] = {}
         self.notes: list[str] = []
@@ -58,7 +58,8 @@ class Repo:
                 raise
             listing = cached
             self._report_fallback(cached, refused)
-        self.commit, self._paths = listing.commit, listing.paths
+        self.commit = listing.commit
+        self._paths = listing.paths
         self._snapshot = self._cache / "snapshots" / self.commit
         self.folder = self._snapshot / subfolder
         self.names = self.names_under(self.folder)
@@ -67,11 +68,8 @@ class Repo:
             self._ask(lambda: hub.hf_hub_download(repo_id, self._prefix + config, revision=revision))
         if listing.is_whole:
             _save_listing(self._snapshot, listing.paths)
-        if _ADAPTER_CONFIG in self.names:
-            for folder in training_folders(self.folder):
-                self.fetch_side_files(folder, of_training=True)
-        elif config in _CONFIGS:
-            self.fetch_side_files(self.folder, of_training=False)
+        if config in CONFIGS:
+            self.fetch_small_files(self.folder, of_training=ADAPTER_CONFIG in self.names)
 
     def names_under(self, folder: Path) -> set[str]:
         """Of the files at any depth in a folder of the snapshot, whether downloaded yet or not."""
@@ -96,10 +94,10 @@ class Repo:
             require_space(self.folder, needed, f"the download of `{self.id}`")
         return self._download(path)
 
-    def fetch_side_files(self, folder: Path, *, of_training: bool) -> None:
+    def fetch_small_files(self, folder: Path, *, of_training: bool) -> None:
         """The configs, tokenizer files and the like in a folder of the snapshot."""
         names = self.names_under(folder)
-        download_side_files(names, lambda name: self._download(folder / name), of_training=of_training)
+        download_small_files(names, lambda name: self._download(folder / name), of_training=of_training)
 
     def size(self, path: Path) -> int:
         def request() -> int:
@@ -147,7 +145,7 @@ class Repo:
         snapshot = self._cache / "snapshots" / commit
         if paths := _load_listing(snapshot):
             return _Listing(commit, paths)
-        if not any(os.path.isfile(snapshot / (self._prefix + name)) for name in _CONFIGS):
+        if not any(os.path.isfile(snapshot / (self._prefix + name)) for name in CONFIGS):
             return None
         paths = [path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*") if path.is_file()]
         return _Listing(commit, paths, is_whole=False)
@@ -160,13 +158,13 @@ class Repo:
             reason = refused.problems[0].message.rpartition(": ")[2]
             warn(f"the hub did not list the model ({reason}), so {in_use}, which may not be the latest")
         # PEFT downloads only the config and the weights.
-        if not cached.is_whole and self._prefix + _ADAPTER_CONFIG in cached.paths:
+        if not cached.is_whole and self._prefix + ADAPTER_CONFIG in cached.paths:
             warn(f"another program cached `{self.id}`; if it left out a tokenizer or other files, they are not used")
 
     def _nearest_config(self) -> str:
         """The folder's own, or else that of a model directly in it, which `locate` may choose as it does on a disk."""
         configs = sorted(map(PurePosixPath, self.names), key=lambda path: (len(path.parts), path))
-        config = next((path for path in configs if path.name in _CONFIGS), None)
+        config = next((path for path in configs if path.name in CONFIGS), None)
         if config and len(config.parts) <= 2:
             return str(config)
         where = f"{self.id}/{self._prefix}".rstrip("/")
@@ -217,43 +215,49 @@ class HubFile(InputFile):
     """A safetensors file of which only the header is here. Reading anything else downloads it."""
 
     def __init__(self, repo: Repo, path: Path) -> None:
-        self.path, self.size = path, repo.size(path)
+        self.path = path
+        self.size = repo.size(path)
         self.modified = time.time_ns()
-        self._repo, self._local, self._lock = repo, False, threading.Lock()
+        self._repo = repo
+        self._whole: InputFile | None = None  # once it is downloaded
+        self._lock = threading.Lock()
         self._spans: Sequence[Span] = ()
         self._start = repo.first_bytes(path, _FIRST_RANGE)
-        if _FIRST_RANGE < (end := 8 + int.from_bytes(self._start[:8], "little")) <= 8 + limits.HEADER_BYTES:
-            self._start = repo.first_bytes(path, end)
+        header_end = 8 + int.from_bytes(self._start[:8], "little")
+        if _FIRST_RANGE < header_end <= 8 + limits.HEADER_BYTES:
+            self._start = repo.first_bytes(path, header_end)
 
     def bytes_to_fetch(self, beside: Path) -> int:
         nearest = next(path for path in beside.absolute().parents if path.exists())
-        return self.size if not self._local and nearest.stat().st_dev == self._repo.folder.stat().st_dev else 0
+        return self.size if not self._whole and nearest.stat().st_dev == self._repo.folder.stat().st_dev else 0
 
     def fetch(self) -> None:
+        self._downloaded()
+
+    def _downloaded(self) -> InputFile:
         with self._lock:
-            if self._local:
-                return
-            whole = InputFile(self._repo.fetch(self.path))
-            if whole.size != self.size or whole.read(0, len(self._start)) != self._start:
-                message = f"`{self.path.name}` of `{self._repo.id}` arrived different from what the hub announced"
-                raise refusal("input-changed", message, f"delete `{self.path.resolve()}`, then run again")
-            whole.watch(self._spans)
-            self._whole, self._local = whole, True
+            if not self._whole:
+                whole = InputFile(self._repo.fetch(self.path))
+                if whole.size != self.size or whole.read(0, len(self._start)) != self._start:
+                    message = f"`{self.path.name}` of `{self._repo.id}` arrived different from what the hub announced"
+                    raise refusal("input-changed", message, f"delete `{self.path.resolve()}`, then run again")
+                whole.watch(self._spans)
+                self._whole = whole
+            return self._whole
 
     def read_into(self, offset: int, out: Bytes) -> None:
         if offset + out.size <= len(self._start):
             out[:] = np.frombuffer(self._start, np.uint8, out.size, offset)
         else:
-            self.fetch()
-            self._whole.read_into(offset, out)
+            self._downloaded().read_into(offset, out)
 
     def watch(self, spans: Sequence[Span]) -> None:
         self._spans = spans
 
     def check_finished(self) -> None:
-        if self._local:
+        if self._whole:
             self._whole.check_finished()
 
     def check_unchanged(self) -> None:
-        if self._local:
+        if self._whole:
             self._whole.check_unchanged()

@@ -32,7 +32,7 @@ def training_folders(adapter: Path) -> list[Path]:
     return [adapter, run] if run else [adapter]
 
 
-def download_side_files(names: Collection[str], download: Callable[[str], Path], *, of_training: bool) -> None:
+def download_small_files(names: Collection[str], download: Callable[[str], Path], *, of_training: bool) -> None:
     """Of one folder, which holds `names`. Some files say which others are needed."""
 
     def take(patterns: Iterable[str]) -> dict[str, Path]:

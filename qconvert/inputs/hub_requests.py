@@ -55,8 +55,8 @@ def ask(request: Callable[[], Answer], repo_id: str, revision: str | None, *, br
                 deadline += asked
             wait = max(asked, _BACK_OFF[retries])
             # A long download may fail past the deadline, and still gets a second try.
-            is_too_late = time.monotonic() + wait > deadline and (retries or briefly or wait > _ASKED_SECONDS)
-            if is_too_late:
+            is_second_try = not (retries or briefly) and wait <= _ASKED_SECONDS
+            if time.monotonic() + wait > deadline and not is_second_try:
                 raise _explain(error, repo_id, revision) from error
             logging.getLogger("qconvert").info(f"the hub failed ({_reason(error)}); trying again in {wait:.0f} s")
         time.sleep(wait)

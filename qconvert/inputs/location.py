@@ -81,7 +81,7 @@ class Location:
             if self.repo:
                 names = {"".join(name.partition("/")[:2]) for name in self.repo.names_under(self.folder)}
             else:
-                names = {path.name + "/" * os.path.isdir(path) for path in self.folder.iterdir()}
+                names = {f"{path.name}/" if os.path.isdir(path) else path.name for path in self.folder.iterdir()}
         return {name for name in names if not name.startswith(".")}
 
 
@@ -101,9 +101,10 @@ def locate(source: Source, revision: str | None = None) -> Location:
         raise refusal("not-found", f"`{label}` does not exist", "give a folder, or a hub id such as `owner/name`")
     from qconvert.inputs.hub import Repo
 
-    if revision and not match[3]:
+    repo_id, subfolder, own_revision = match.groups()
+    if revision and not own_revision:
         return locate(f"{label}@{revision}")
-    repo = Repo(match[1], match[3], match[2].lstrip("/"))
+    repo = Repo(repo_id, own_revision, subfolder.lstrip("/"))
     place = Location(label, repo.folder, repo, tuple(repo.notes))
     inner = _model_within(place)
     return place if inner is place else replace(locate(inner.label), notes=inner.notes, is_within=inner.is_within)
@@ -137,7 +138,9 @@ def _model_beside(file: Path) -> Location:
 def _model_within(place: Location) -> Location:
     """The folder itself, or else a Trainer's last checkpoint in it, or the one adapter that PEFT saved by name."""
     if _has_config(place):
-        return _last_step_of_stopped_run(place) or place
+        # axolotl/train.py saves the configs in the run's folder at the start, and the weights only at the end.
+        has_weights = any(map(_WEIGHT_FILE.match, place.files()))
+        return place if has_weights else _last_step(place) or place
     inner = list(filter(_has_config, map(place.relative, sorted(place.subfolders()))))
     paths = [other.folder for other in inner]
     # ms-swift links `best` and `last` to checkpoints.
@@ -150,11 +153,6 @@ def _model_within(place: Location) -> Location:
         message = f"`{place.label}` is not a model's folder, but holds {fold_names(path.name for path in paths)}"
         raise refusal("config-missing", message, f"name the one that you mean, such as `{inner[-1].label}`")
     return place
-
-
-def _last_step_of_stopped_run(run: Location) -> Location | None:
-    """axolotl/train.py saves the configs in the run's folder at the start, and the weights only at the end."""
-    return None if any(map(_WEIGHT_FILE.match, run.files())) else _last_step(run)
 
 
 def _last_step(run: Location) -> Location | None:

@@ -12,7 +12,6 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.base.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.yaml_file import parse_yaml
-from qconvert.inputs.tokenizer import files
 
 if TYPE_CHECKING:
     from qconvert.adapters.contents import Contents
@@ -36,6 +35,26 @@ class Recipe:
     path: Path
     arguments: dict[str, Any]  # as the trainer spells them
 
+    @property
+    def is_ppo(self) -> bool:
+        return str(self.arguments.get("stage")).lower() == "ppo"
+
+    @property
+    def chat_template(self) -> str | None:
+        """The name of the one that Axolotl put in place of the tokenizer's."""
+        name = "jinja" if self.arguments.get("chat_template_jinja") else str(self.arguments.get("chat_template"))
+        is_replaced = self.trainer == "Axolotl" and is_stated(name) and not name.startswith("tokenizer_default")
+        return name if is_replaced else None
+
+    @property
+    def new_tokens(self) -> list[str]:
+        """ms-swift saves no tokenizer with an adapter, and adds these whenever it loads one (model/register.py)."""
+        tokens = self.arguments.get("new_special_tokens") if self.trainer == "ms-swift" else None
+        if tokens and not (isinstance(tokens, list) and all(isinstance(text, str) and text for text in tokens)):
+            message = f"`new_special_tokens` in `{self.path}` is not a list of tokens"
+            raise refusal("bad-config", message, "correct the file")
+        return tokens or []
+
 
 def recipes_in(folder: Path, adapter: Adapter) -> list[Recipe]:
     """The one that the trainer saved there, or else those that people copied there and that fit the adapter."""
@@ -45,31 +64,12 @@ def recipes_in(folder: Path, adapter: Adapter) -> list[Recipe]:
     return [recipe for path in paths if (recipe := _copied_recipe(path, adapter))]
 
 
-def new_tokens(contents: "Contents") -> list[str]:
-    """ms-swift saves no tokenizer with an adapter, and adds these whenever it loads one (swift/model/register.py)."""
-    for recipe in contents.recipes:
-        if recipe.trainer == "ms-swift" and (tokens := recipe.arguments.get("new_special_tokens")):
-            if not isinstance(tokens, list) or not all(isinstance(text, str) and text for text in tokens):
-                message = f"`new_special_tokens` in `{recipe.path}` is not a list of tokens"
-                raise refusal("bad-config", message, "correct the file")
-            return tokens
-    return []
+def new_tokens(contents: "Contents") -> tuple[str, ...]:
+    return contents.new_tokens
 
 
 def is_ppo(contents: "Contents") -> bool:
-    """LLaMA-Factory saves PPO's critic as it does a reward model's head, though the result is a chat model."""
-    return {str(recipe.arguments.get("stage")).lower() for recipe in contents.recipes} == {"ppo"}
-
-
-def require_template(contents: "Contents") -> None:
-    """Axolotl saves the template that its recipe names with the tokenizer. Without those files, the base's is wrong."""
-    for recipe in contents.recipes:
-        name = recipe.arguments.get("chat_template") or (recipe.arguments.get("chat_template_jinja") and "jinja")
-        is_own = recipe.trainer == "Axolotl" and name and not str(name).startswith("tokenizer_default")
-        if is_own and not any(map(contents.find, (files.CONFIG, files.TEMPLATE, files.PROCESSOR_TEMPLATE))):
-            message = f"`{recipe.path}` says that training used the chat template `{name}`, and no file holds it"
-            hint = f"copy the run's tokenizer beside the adapter, or save the template there as `{files.TEMPLATE}`"
-            raise refusal("tokenizer-missing", message, hint)
+    return False
 
 
 def is_stated(value: object) -> bool:

@@ -7,8 +7,6 @@ from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer import files
 from qconvert.inputs.tokenizer.records import TOKEN_FLAGS, AddedToken, Tokenizer
 
-_LISTS = ("additional_special_tokens", "extra_special_tokens")
-
 
 def added_tokens_decoder(added: Mapping[int, AddedToken]) -> dict[str, dict[str, Any]]:
     return {
@@ -28,14 +26,15 @@ def amended_files(tokenizer: Tokenizer) -> dict[str, dict[str, Any]]:
     if whole := contents.get("tokenizer.json"):
         whole["added_tokens"] = [{"id": int(index), **record} for index, record in decoder.items()]
         whole["padding"] = None  # transformers sets this for each call
-    if "added_tokens.json" in contents:
-        contents["added_tokens.json"] = texts
+    if files.ADDED_TOKENS in contents:
+        contents[files.ADDED_TOKENS] = texts
     if files.CONFIG in contents:
         contents[files.CONFIG]["added_tokens_decoder"] = decoder
-    for settings in (contents[name] for name in (files.CONFIG, "special_tokens_map.json") if name in contents):
-        if "pad_token" in settings:
-            settings["pad_token"] = tokenizer.special_tokens.get("pad_token")
-        for key in _LISTS:
-            if isinstance(settings.get(key), list):
-                settings[key] = [item for item in settings[key] if not isinstance(item, str) or item in texts]
+    for name in (files.CONFIG, files.SPECIAL_TOKENS):
+        config = contents.get(name, {})
+        if "pad_token" in config:
+            config["pad_token"] = tokenizer.special_tokens.get("pad_token")
+        for key in files.TOKEN_LISTS:
+            if isinstance(config.get(key), list):
+                config[key] = [item for item in config[key] if not isinstance(item, str) or item in texts]
     return contents

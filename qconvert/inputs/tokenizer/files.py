@@ -1,4 +1,4 @@
-"""Which folder each tokenizer file comes from. An adapter's files win over the base's, as a set."""
+"""The names of a tokenizer's files, and finding files in folders from strangers."""
 
 import io
 import re
@@ -13,6 +13,9 @@ CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
 NAMED_TEMPLATES = "additional_chat_templates"
+SPECIAL_TOKENS = "special_tokens_map.json"
+ADDED_TOKENS = "added_tokens.json"
+TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")  # in configs of transformers 4, and of 5
 
 VOCABULARY_FILES = (
     "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model", "spm.model",
@@ -22,12 +25,12 @@ VOCABULARY_PARTS = (
     "merges.txt", "bpe.codes", "dict.txt", "entity_vocab.json", "normalizer.json", "source.spm", "target.spm",
     "target_vocab.json", "tokenizer.model.v[0-9]*",
 )  # fmt: skip
-CONFIG_FILES = (CONFIG, "special_tokens_map.json", "added_tokens.json")
+CONFIG_FILES = (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
 TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
 ALL_FILES = frozenset((*VOCABULARY_FILES, *VOCABULARY_PARTS, *CONFIG_FILES, *TEMPLATE_FILES))
 
 _PLAIN_NAMES = {"vocab.json", "vocab.txt"}  # scripts keep their labels under these too
-_MARKER = re.compile(r"\[UNK\]|<unk>|<\|endoftext\|>")
+_MARKER = re.compile(rb"\[UNK\]|<unk>|<\|endoftext\|>")
 _XET_HASH = re.compile(r"[0-9a-f]{64}")
 
 
@@ -44,15 +47,14 @@ def find_latest(folders: Sequence[Path], patterns: Sequence[str]) -> dict[str, P
     return {name: path for folder in folders for name, path in find(folder, patterns).items()}
 
 
+def holds_tokenizer(folder: Path) -> bool:
+    return bool(find(folder, CONFIG_FILES)) or holds_vocabulary(folder)
+
+
 def holds_vocabulary(folder: Path) -> bool:
     paths = find(folder, VOCABULARY_FILES)
-    if (
-        not paths
-        or paths.keys() - _PLAIN_NAMES
-        or find(folder, (*VOCABULARY_PARTS, *CONFIG_FILES)).keys() - {"dict.txt"}
-    ):
-        return bool(paths)
-    return any(_MARKER.search(read_text(path)) for path in paths.values())
+    is_in_doubt = paths.keys() <= _PLAIN_NAMES and not find(folder, ("merges.txt", *CONFIG_FILES))
+    return any(not is_in_doubt or _MARKER.search(read_bytes(path)) for path in paths.values())
 
 
 def read_text(path: Path, limit: int = limits.JSON_BYTES) -> str:

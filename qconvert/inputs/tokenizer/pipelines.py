@@ -10,7 +10,7 @@ from qconvert.formats import sentencepiece_file
 from qconvert.formats.json_file import open_input, parse_object, read_json
 from qconvert.inputs.tokenizer import splitting
 from qconvert.inputs.tokenizer.files import read_text
-from qconvert.inputs.tokenizer.records import TOKEN_FLAGS, AddedToken, Pipeline, Vocabulary
+from qconvert.inputs.tokenizer.records import TOKEN_FLAGS, AddedToken, Frame, Pipeline, Vocabulary
 
 TOKENS = 1 << 22  # the limit on ids; the largest vocabularies have half a million
 
@@ -19,14 +19,14 @@ _HEAD_KEYS = {"added_tokens", "normalizer", "pre_tokenizer", "post_processor"}
 _MODEL_KEY = re.compile(rb'[,{]\s*"model"\s*:\s*\{')
 
 
-def read_pipeline(files: Mapping[str, Path], settings: Mapping[str, Any]) -> Pipeline | None:
-    """From the file that transformers prefers. `settings` is tokenizer_config.json."""
+def read_pipeline(files: Mapping[str, Path], config: Mapping[str, Any]) -> Pipeline | None:
+    """From the file that transformers prefers. `config` is tokenizer_config.json."""
     if "tokenizer.json" in files:
         return _from_tokenizer_json(files["tokenizer.json"])
     if "tokenizer.model" in files:
-        return _from_sentencepiece(files["tokenizer.model"], settings)
+        return _from_sentencepiece(files["tokenizer.model"], config)
     if "vocab.json" in files and "merges.txt" in files:
-        return _from_vocab_and_merges(files["vocab.json"], files["merges.txt"], settings)
+        return _from_vocab_and_merges(files["vocab.json"], files["merges.txt"], config)
     return None
 
 
@@ -91,7 +91,7 @@ def _flatten(path: Path, step: object, members_key: str) -> list[dict[str, Any]]
     raise malformed(path, f"one of its {members_key} has no type")
 
 
-def _frame(path: Path, processors: list[dict[str, Any]]) -> tuple[list[int], list[int]] | None:
+def _frame(path: Path, processors: list[dict[str, Any]]) -> Frame | None:
     """The ids that the post-processors put before and after a text."""
     for processor in processors:
         match processor:
@@ -118,7 +118,8 @@ def _read_model(path: Path) -> Vocabulary:
     model = read_json(path).get("model")
     if not isinstance(model, dict):
         raise malformed(path, "it has no `model`")
-    ids, merges = model.get("vocab"), model.get("merges") or []
+    ids = model.get("vocab")
+    merges = model.get("merges") or []
     algorithm = str(model.get("type") or ("BPE" if "merges" in model else "unnamed"))
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         algorithm += " with word markers"
@@ -131,7 +132,7 @@ def _read_model(path: Path) -> Vocabulary:
     except (TypeError, ValueError, KeyError) as error:
         raise malformed(path, "its tokens and merges are not all text") from error
     flags = {flag: model.get(flag) is True for flag in ("byte_fallback", "ignore_merges")}
-    return Vocabulary(algorithm, _checked_ids(path, ids), merges, None, **flags)
+    return Vocabulary(algorithm, _checked_ids(path, ids), merges, **flags)
 
 
 def _checked_ids(path: Path, ids: object) -> dict[str, int]:
@@ -142,32 +143,33 @@ def _checked_ids(path: Path, ids: object) -> dict[str, int]:
     return ids
 
 
-def _from_sentencepiece(path: Path, settings: Mapping[str, Any]) -> Pipeline | None:
+def _from_sentencepiece(path: Path, config: Mapping[str, Any]) -> Pipeline | None:
     model = sentencepiece_file.read_sentencepiece(path)
     if model is None:
         return None
-    markers = (sentencepiece_file.UNKNOWN, sentencepiece_file.CONTROL, sentencepiece_file.USER_DEFINED)
     added = {
-        index: AddedToken(model.pieces[index], kind != sentencepiece_file.USER_DEFINED)
+        index: AddedToken(model.pieces[index], special=kind != sentencepiece_file.USER_DEFINED)
         for index, kind in enumerate(model.types)
-        if kind in markers
+        if kind in (sentencepiece_file.UNKNOWN, sentencepiece_file.CONTROL, sentencepiece_file.USER_DEFINED)
     }
-    adds_space = model.adds_space if settings.get("add_prefix_space") is None else settings["add_prefix_space"]
-    scheme = "never" if not adds_space else "first" if settings.get("legacy") is False else "always"
+    adds_space = model.adds_space if config.get("add_prefix_space") is None else config["add_prefix_space"]
+    scheme = "first" if config.get("legacy") is False else "always"
     steps: list[dict[str, Any]] = [{"type": "Precompiled"}] if model.rewrites_text else []
-    steps.append({"type": "Metaspace", "replacement": splitting.SPACE, "prepend_scheme": scheme})
+    steps.append(
+        {"type": "Metaspace", "replacement": splitting.SPACE, "prepend_scheme": scheme if adds_space else "never"}
+    )
 
     def vocabulary() -> Vocabulary:
         ids = _checked_ids(path, {piece: index for index, piece in enumerate(model.pieces)})
         algorithm = "BPE" if model.is_bpe else "Unigram"
         return Vocabulary(algorithm, ids, scores=model.scores, byte_fallback=sentencepiece_file.BYTE in model.types)
 
-    return Pipeline(path, added, steps, None, vocabulary)
+    return Pipeline(path, added, steps, frame=None, vocabulary=vocabulary)
 
 
-def _from_vocab_and_merges(path: Path, merges_path: Path, settings: Mapping[str, Any]) -> Pipeline:
+def _from_vocab_and_merges(path: Path, merges_path: Path, config: Mapping[str, Any]) -> Pipeline:
     def vocabulary() -> Vocabulary:
         merges = [line for line in read_text(merges_path).split("\n") if line and not line.startswith("#version")]
         return Vocabulary("BPE", _checked_ids(path, read_json(path)), merges)
 
-    return Pipeline(path, {}, splitting.steps_of_class(settings), None, vocabulary)
+    return Pipeline(path, {}, splitting.steps_of_class(config), frame=None, vocabulary=vocabulary)

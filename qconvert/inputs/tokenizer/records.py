@@ -3,11 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from qconvert.base.errors import Problem
 
 TOKEN_FLAGS = ("lstrip", "normalized", "rstrip", "single_word", "special")
+
+Frame: TypeAlias = tuple[list[int], list[int]]  # the ids that are put before and after a text
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,7 @@ class Pipeline:
     source: Path  # `tokenizer.json`, `tokenizer.model` or `vocab.json`
     added: dict[int, AddedToken]
     steps: list[dict[str, Any]]  # the normalizers, then the pre-tokenizers, as tokenizer.json spells them
-    frame: tuple[list[int], list[int]] | None  # the ids put before and after a text, if this file says
+    frame: Frame | None  # if this file says
     vocabulary: Callable[[], Vocabulary]  # reads it anew: Gemma's takes 150 MB, so nothing holds on to it
 
 

@@ -70,10 +70,10 @@ def space_prefix(steps: list[dict[str, Any]]) -> Literal["never", "first", "alwa
     return prefix
 
 
-def steps_of_class(settings: Mapping[str, Any]) -> list[dict[str, Any]]:
+def steps_of_class(config: Mapping[str, Any]) -> list[dict[str, Any]]:
     """Without tokenizer.json, the rules are those that transformers builds into the tokenizer's class."""
-    name = str(settings.get("tokenizer_class") or registry.USUAL_CLASS).removesuffix("Fast")
-    byte_level = {"type": "ByteLevel", "add_prefix_space": settings.get("add_prefix_space") is True, "use_regex": False}
+    name = str(config.get("tokenizer_class") or registry.USUAL_CLASS).removesuffix("Fast")
+    byte_level = {"type": "ByteLevel", "add_prefix_space": config.get("add_prefix_space") is True, "use_regex": False}
     pattern = registry.CLASS_RULES.get(name)
     split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated"} if pattern else {"type": name}
     return [split, byte_level]

@@ -81,7 +81,8 @@ _budget: ContextVar[_Budget] = ContextVar("budget")
 
 def _size(value: object) -> int:
     """Roughly the length of the value when printed, so a list that holds another twice counts it twice."""
-    size, pending = 0, [value]
+    size = 0
+    pending = [value]
     while pending and size <= VALUE_SIZE:
         item = pending.pop()
         size += _ITEM
@@ -99,7 +100,8 @@ def _size(value: object) -> int:
 
 
 def _spend(value: Any) -> Any:
-    budget, size = _budget.get(), _size(value)
+    budget = _budget.get()
+    size = _size(value)
     budget.left -= size + _STEP
     if size > VALUE_SIZE:
         raise SecurityError(f"it builds a value of more than {VALUE_SIZE:,} characters")
@@ -166,7 +168,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         # Jinja passes a loop's variables along under these names.
         scopes = {key: kwargs.pop(key) for key in ("_loop_vars", "_block_vars") if key in kwargs}
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `str.format`
-        name, subject = getattr(method, "__name__", ""), getattr(method, "__self__", None)
+        name = getattr(method, "__name__", "")
+        subject = getattr(method, "__self__", None)
         if name in ("format", "format_map"):
             _require_narrow_fields(subject, in_braces=True)
         call = super().call
@@ -228,10 +231,10 @@ def _to_json(
 @cache
 def _sandbox() -> _Sandbox:
     sandbox = _Sandbox(trim_blocks=True, lstrip_blocks=True, optimized=False, extensions=[_Generation, loopcontrols])
-    filters = {
-        name: f for name, f in (sandbox.filters | {"tojson": _to_json}).items() if name not in _UNBOUNDED_FILTERS
-    }
-    sandbox.filters = {name: _weighed_filter(name, function) for name, function in filters.items()}
+    sandbox.filters["tojson"] = _to_json
+    for name in _UNBOUNDED_FILTERS:
+        del sandbox.filters[name]
+    sandbox.filters = {name: _weighed_filter(name, function) for name, function in sandbox.filters.items()}
     # A filter that takes the context is never run at compile time.
     sandbox.filters["_weigh"] = jinja2.pass_context(lambda _, value: _spend(value))
     del sandbox.globals["lipsum"]

@@ -4,11 +4,17 @@ import pytest
 import tokenizers
 
 from qconvert.base.errors import Refusal
+from qconvert.core.checkpoint import Checkpoint
 from qconvert.inputs.tokenizer import read_tokenizer
+from qconvert.inputs.tokenizer.reading import trained_tokenizer
 from tests.support.tiny_tokenizers import CHATML_CHAT, TOKENIZERS
 from tests.support.vocabularies import edit_json
 
 ENDS_WITH_PAD = "{% for m in messages %}{{ m.content }} <|video_pad|>{% endfor %}"
+
+
+def with_adapters(base, *adapters):
+    return trained_tokenizer(Checkpoint("base", base, {}, {}, adapter_folders=adapters))
 
 
 def add_token(folder, text):
@@ -59,7 +65,7 @@ def test_the_adapters_files_win_as_a_set(saved):
     (adapter / "chat_template.jinja").unlink()
     (adapter / "generation_config.json").unlink()
     edit_json(adapter / "tokenizer_config.json", chat_template=ENDS_WITH_PAD)
-    tokenizer = read_tokenizer(base, {}, [adapter])
+    tokenizer = with_adapters(base, adapter)
     homes = {name: path.parent for name, path in tokenizer.files.items()}
     assert homes == {"tokenizer.json": adapter, "tokenizer_config.json": adapter, "generation_config.json": base}
     assert (tokenizer.chat_template, tokenizer.added[tokenizer.count() - 1].text) == (ENDS_WITH_PAD, "<new>")
@@ -67,23 +73,23 @@ def test_the_adapters_files_win_as_a_set(saved):
 
 def test_an_adapter_with_only_a_template(saved, tmp_path):
     (tmp_path / "chat_template.jinja").write_bytes(b"\xef\xbb\xbfone\r\ntwo")
-    tokenizer = read_tokenizer(saved("qwen2"), {}, [tmp_path])
+    tokenizer = with_adapters(saved("qwen2"), tmp_path)
     assert (tokenizer.chat_template, tokenizer.files["tokenizer.json"].parent.name) == ("one\ntwo", "base")
 
 
 def test_an_adapters_tokenizer_without_a_template_takes_the_bases(saved):
     adapter = saved("qwen2", "adapter")
     (adapter / "chat_template.jinja").unlink()
-    tokenizer = read_tokenizer(saved("qwen2"), {}, [adapter])
+    tokenizer = with_adapters(saved("qwen2"), adapter)
     assert tokenizer.chat_template == CHATML_CHAT
     assert "the base's is used" in tokenizer.notes[0]
 
 
 def test_of_several_adapters_the_one_with_every_token_wins(saved):
     base, plain, grown = saved("qwen2"), saved("qwen2", "plain"), add_token(saved("qwen2", "grown"), "<a>")
-    assert read_tokenizer(base, {}, [grown, plain]).files["tokenizer.json"].parent == grown
+    assert with_adapters(base, grown, plain).files["tokenizer.json"].parent == grown
     with pytest.raises(Refusal, match="tokenizer-conflict"):
-        read_tokenizer(base, {}, [grown, add_token(plain, "<b>")])
+        with_adapters(base, grown, add_token(plain, "<b>"))
 
 
 def test_the_older_layout(saved):
