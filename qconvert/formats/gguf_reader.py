@@ -7,7 +7,7 @@ This one refuses what llama.cpp's loader refuses.
 import math
 import re
 import struct
-from collections.abc import Iterator, MutableMapping
+from collections import UserDict
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from qconvert.base.limits import HEADER_BYTES, ROW, SHARDS, VALUES, require_with
 from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core.stored import InputFile, Stored, spans_of
 from qconvert.formats.gguf_values import LENGTH, MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, Encoded, encode
-from qconvert.formats.gguf_writer import part_name
+from qconvert.formats.gguf_writer import SPLIT_KEYS, alignment_of, part_name
 
 # Gemma 4's vocabulary, the largest in use, has 1.3 million elements. Stacked experts keep tensors to a few thousand.
 MAX_KEYS = 1 << 14
@@ -54,37 +54,19 @@ class GgufTensor(Stored):
             raise refusal("gguf-type", message, "convert the model again, to another type") from error
 
 
-class Metadata(MutableMapping[str, Any]):
-    """Plain Python values, each decoded when first asked for.
+class Metadata(UserDict[str, Any]):
+    """Plain Python values, each decoded when first asked for."""
 
-    `encoded` gives a value's type and length without decoding it, and the writer copies it exactly.
-    """
-
-    def __init__(self, encoded: dict[str, Encoded]) -> None:
-        self.encoded = encoded
-        self._decoded: dict[str, Any] = {}
+    @property
+    def encoded(self) -> dict[str, Encoded]:
+        """Gives a value's type and length without decoding it, and the writer copies it exactly."""
+        return self.data
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._decoded:
-            self._decoded[key] = self.encoded[key].decode()
-        return self._decoded[key]
+        return self.encoded[key].value
 
     def __setitem__(self, key: str, value: Any) -> None:
         self.encoded[key] = encode(key, value)
-        self._decoded[key] = value
-
-    def __delitem__(self, key: str) -> None:
-        del self.encoded[key]
-        self._decoded.pop(key, None)
-
-    def __contains__(self, key: object) -> bool:
-        return key in self.encoded
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self.encoded)
-
-    def __len__(self) -> int:
-        return len(self.encoded)
 
 
 @dataclass(frozen=True)
@@ -96,7 +78,11 @@ class Gguf:
 
 def is_gguf(path: Path) -> bool:
     """By its first bytes: Ollama's blobs have no suffix."""
-    return path.is_file() and (file := InputFile(path)).size >= len(MAGIC) and file.read(0, len(MAGIC)) == MAGIC
+    return path.is_file() and _has_magic(InputFile(path))
+
+
+def _has_magic(file: InputFile) -> bool:
+    return file.read(0, min(file.size, len(MAGIC))) == MAGIC
 
 
 def read_gguf(path: Path) -> Gguf:
@@ -133,7 +119,7 @@ def read_gguf(path: Path) -> Gguf:
 
 
 def _split_keys(part: Gguf) -> tuple[int, ...]:
-    numbers = tuple(part.metadata.get(f"split.{key}", 0) for key in ("no", "count", "tensors.count"))
+    numbers = tuple(part.metadata.get(key, 0) for key in SPLIT_KEYS)
     if not all(type(number) is int and number >= 0 for number in numbers):
         raise _damaged(part.files[0].path, "its `split` keys are not counts")
     return numbers
@@ -142,10 +128,10 @@ def _split_keys(part: Gguf) -> tuple[int, ...]:
 def _read_file(path: Path) -> Gguf:
     file = InputFile(path)
     header = _Header(file)
-    if file.size < len(MAGIC) or header.take(len(MAGIC)) != MAGIC:
+    if not _has_magic(file):
         hint = "if it came from a download or a git clone, check that it is the file itself and not a link to it"
         raise refusal("not-gguf", f"`{path}` is not a GGUF file", hint)
-    version, tensor_count, key_count = header.unpack("<IQQ")
+    version, tensor_count, key_count = header.unpack("<4xIQQ")
     if version not in (2, 3):
         found = "a big-endian file" if version in (2 << 24, 3 << 24) else str(version)
         message = f"`{path}` is in a GGUF version that cannot be read"
@@ -153,13 +139,16 @@ def _read_file(path: Path) -> Gguf:
     require_within(tensor_count, MAX_TENSORS, f"the number of tensors in `{path}`")
     require_within(key_count, MAX_KEYS, f"the number of keys in `{path}`")
 
-    encoded: dict[str, Encoded] = {}
+    metadata = Metadata()
     for _ in range(key_count):
         key = header.name("a key", MAX_KEY_BYTES)
-        if not key or key in encoded:
+        if not key or key in metadata:
             raise _damaged(path, f"the key `{key}` comes twice" if key else "a key is empty")
-        encoded[key] = header.value(key)
-    alignment = _alignment(path, encoded.get("general.alignment"))
+        metadata[key] = header.value(key)
+    alignment = alignment_of(metadata.encoded)
+    if alignment.bit_count() != 1:
+        raise _damaged(path, "`general.alignment` is not a power of two in a uint32")
+    require_within(alignment, MAX_ALIGNMENT, f"the alignment of `{path}`")
 
     records = [header.tensor_record() for _ in range(tensor_count)]
     start = expected = header.position + -header.position % alignment
@@ -174,19 +163,7 @@ def _read_file(path: Path) -> Gguf:
     if (end := max((tensor.offset + tensor.nbytes for tensor in tensors.values()), default=0)) > file.size:
         raise _truncated(file, f"{end:,} bytes")
     file.watch(spans_of(tensors))
-    return Gguf(Metadata(encoded), tensors, (file,))
-
-
-def _alignment(path: Path, value: Encoded | None) -> int:
-    from gguf.constants import GGUF_DEFAULT_ALIGNMENT
-
-    if value is None:
-        return GGUF_DEFAULT_ALIGNMENT
-    alignment: int = value.decode() if value.type_name == "uint32" else 0
-    if alignment.bit_count() != 1:
-        raise _damaged(path, "`general.alignment` is not a power of two in a uint32")
-    require_within(alignment, MAX_ALIGNMENT, f"the alignment of `{path}`")
-    return alignment
+    return Gguf(metadata, tensors, (file,))
 
 
 class _Header:

@@ -6,6 +6,7 @@ The reader and the writer import that package's constants only where they need t
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ class Encoded:
         """Such as `uint32`, `string` or `array of float32`."""
         return self.type if self.count is None else f"array of {self.type}"
 
-    def decode(self) -> Any:
+    @cached_property
+    def value(self) -> Any:
         """The plain Python value. Bytes that are not UTF-8 become U+FFFD."""
         if self.type != "string":
             values = np.frombuffer(self.data, self.type).tolist()
@@ -87,9 +89,10 @@ def _narrowed(numbers: np.ndarray[Any, Any], integer: type[np.integer[Any]]) -> 
         return numbers
     if numbers.dtype.kind not in "iuf" or numbers.ndim != 1:
         raise TypeError("it is no text, number or list of either")
+    is_float = numbers.dtype.kind == "f"
     with np.errstate(over="ignore"):
-        narrow = numbers.astype(np.float32 if numbers.dtype.kind == "f" else integer)
-    lost = np.isinf(narrow) != np.isinf(numbers) if numbers.dtype.kind == "f" else narrow != numbers
+        narrow = numbers.astype(np.float32 if is_float else integer)
+    lost = np.isinf(narrow) != np.isinf(numbers) if is_float else narrow != numbers
     if lost.any():
         raise OverflowError(f"{numbers[lost][0]} is outside the range of {narrow.dtype}")
     return narrow

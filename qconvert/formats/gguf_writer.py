@@ -14,19 +14,19 @@ import numpy as np
 from qconvert.base.errors import refusal, show_shape
 from qconvert.base.limits import SHARDS
 from qconvert.core.plan import Entry, WeightFile
-from qconvert.formats.gguf_values import MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, encode, pack_strings
+from qconvert.formats.gguf_values import MAGIC, MAX_DIMENSIONS, MAX_NAME_BYTES, Encoded, encode, pack_strings
 
 RECORD_KEY = "qconvert.output"  # added last, by publish/record.py
 
 _RECORD_BYTES = 96  # of that key and its value, in a model that is no bundle
-_SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
+SPLIT_KEYS = ("split.no", "split.count", "split.tensors.count")
 
 
 @dataclass(frozen=True, eq=False)
 class GgufFile(WeightFile):
     """With the metadata that its header was made from."""
 
-    metadata: Mapping[str, Any] = field(default_factory=dict)
+    metadata: Mapping[str, Encoded] = field(default_factory=dict)
 
 
 def weight_file(name: str, entries: Sequence[Entry], metadata: Mapping[str, Any], variant: str = "") -> WeightFile:
@@ -41,8 +41,8 @@ def weight_files(
 
     A tensor is never cut, so one that is too large has a part to itself.
     """
-    encoded = {key: encode(key, value) for key, value in metadata.items() if key not in _SPLIT_KEYS}
-    alignment = _alignment(encoded)
+    encoded = {key: encode(key, value) for key, value in metadata.items() if key not in SPLIT_KEYS}
+    alignment = alignment_of(encoded)
     padded = [replace(entry, padding=-entry.nbytes % alignment) for entry in entries]
     whole = GgufFile(name, _header(encoded, padded), padded, variant, encoded)
     room = _RECORD_BYTES + alignment
@@ -53,8 +53,9 @@ def weight_files(
     others = {key: value for key, value in encoded.items() if key == "general.alignment"}
 
     def part(index: int, count: int, group: list[Entry]) -> GgufFile:
-        split = dict(zip(_SPLIT_KEYS, (np.uint16(index), np.uint16(count), np.int32(len(padded))), strict=True))
-        keys = {**(others if index else encoded), **split}
+        numbers = (np.uint16(index), np.uint16(count), np.int32(len(padded)))
+        split = {key: encode(key, number) for key, number in zip(SPLIT_KEYS, numbers, strict=True)}
+        keys = (others if index else encoded) | split
         own_name = part_name(name.removesuffix(".gguf"), index, count)
         return GgufFile(own_name, _header(keys, group), group, variant, keys)
 
@@ -76,7 +77,7 @@ def weight_files(
 
 
 def with_first_key(file: GgufFile, key: str, text: str) -> GgufFile:
-    metadata = {key: text} | {other: value for other, value in file.metadata.items() if other != key}
+    metadata = {key: encode(key, text)} | {other: value for other, value in file.metadata.items() if other != key}
     return replace(file, header=_header(metadata, file.entries), metadata=metadata)
 
 
@@ -84,19 +85,20 @@ def part_name(stem: str, index: int, count: int) -> str:
     return f"{stem}-{index + 1:05d}-of-{count:05d}.gguf"
 
 
-def _alignment(metadata: Mapping[str, Any]) -> int:
+def alignment_of(metadata: Mapping[str, Encoded]) -> int:
+    """0 if the key has the wrong type."""
     from gguf.constants import GGUF_DEFAULT_ALIGNMENT, Keys
 
-    key = Keys.General.ALIGNMENT
-    return int(encode(key, metadata.get(key, GGUF_DEFAULT_ALIGNMENT)).decode())
+    if (stated := metadata.get(Keys.General.ALIGNMENT)) is None:
+        return GGUF_DEFAULT_ALIGNMENT
+    return int(stated.value) if stated.type_name == "uint32" else 0
 
 
-def _header(metadata: Mapping[str, Any], entries: Sequence[Entry]) -> bytes:
+def _header(metadata: Mapping[str, Encoded], entries: Sequence[Entry]) -> bytes:
     from gguf.constants import GGUF_VERSION, GGUFValueType
 
     parts = [MAGIC, struct.pack("<IQQ", GGUF_VERSION, len(entries), len(metadata))]
-    for key, plain in metadata.items():
-        value = encode(key, plain)
+    for key, value in metadata.items():
         code = GGUFValueType[value.type.upper()]
         if value.count is None:
             parts += [pack_strings([key]), struct.pack("<I", code), value.data]
@@ -106,7 +108,7 @@ def _header(metadata: Mapping[str, Any], entries: Sequence[Entry]) -> bytes:
     for entry in entries:
         parts.append(_tensor_record(entry, offset))
         offset += entry.nbytes + entry.padding
-    parts.append(bytes(-sum(map(len, parts)) % _alignment(metadata)))
+    parts.append(bytes(-sum(map(len, parts)) % alignment_of(metadata)))
     return b"".join(parts)
 
 

@@ -25,7 +25,8 @@ class Outputs:
 
 def name_outputs(checkpoint: Checkpoint, output: Source | None, outtypes: Sequence[str], tag: str = "") -> Outputs:
     """`output` is a file, a name with a placeholder for the type, or a folder. `tag` goes into default names."""
-    default, is_several = default_output(checkpoint, tag), len(outtypes) > 1
+    default = default_output(checkpoint, tag)
+    is_several = len(outtypes) > 1
     if output is None:
         folder = default.with_name(f"{default.name}-gguf") if is_several else default.parent
     elif os.path.isdir(output) or os.fspath(output).endswith(("/", os.sep)):

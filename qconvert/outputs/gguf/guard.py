@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
 
 from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
@@ -11,10 +13,12 @@ from qconvert.models.registry import ARCHITECTURES
 from qconvert.outputs.gguf.keys import ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS
 from qconvert.outputs.gguf.loader import Dimensions, Shape
 
-_CONVERT = "convert it again from its folder with `qconvert gguf`"
+_fault = partial(Problem, hint="convert it again from its folder with `qconvert gguf`")
 _NORM = re.compile(r"[._](norm(_\d)?|ln\d?)\.(weight|bias)$")
 _BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
-_TEXT, _COUNT, _TEXTS = ("string",), ("uint32",), ("array of string",)
+_TEXT = ("string",)
+_TEXTS = ("array of string",)
+_COUNT = ("uint32",)
 _COUNTS = (*_COUNT, "array of int32", "array of uint32")  # one, or one for each block
 _SPECIAL_TOKENS = ("bos", "eos", "eot", "eom", "unknown", "padding")
 
@@ -69,14 +73,15 @@ def _required_keys(model: Gguf, kind: str) -> dict[str, tuple[str, ...]]:
 
 
 def _keys(model: Gguf, kind: str) -> Iterator[Problem]:
-    required, encoded = _required_keys(model, kind), model.metadata.encoded
+    required = _required_keys(model, kind)
+    encoded = model.metadata.encoded
     if absent := [key for key in required if key not in encoded]:
         symptom = f"key not found in model: {absent[0]}"
-        yield Problem("missing-key", f"the metadata lacks {fold_names(absent)}", _CONVERT, symptom=symptom)
+        yield _fault("missing-key", f"the metadata lacks {fold_names(absent)}", symptom=symptom)
     for key, types in required.items():
         if types and key in encoded and (found := encoded[key].type_name) not in types:
             symptom = f"key {key} has wrong type"
-            yield Problem("key-type", f"`{key}` has the wrong type", _CONVERT, "error", types[0], found, symptom)
+            yield _fault("key-type", f"`{key}` has the wrong type", expected=types[0], found=found, symptom=symptom)
 
 
 def _norms(model: Gguf) -> Iterator[Problem]:
@@ -84,7 +89,7 @@ def _norms(model: Gguf) -> Iterator[Problem]:
     if names := [name for name, t in tensors.items() if t.rows == 1 and t.dtype != "F32" and _NORM.search(name)]:
         found = " and ".join(sorted({tensors[name].dtype for name in names}))
         symptom = "binary_op: unsupported types"
-        yield Problem("norm-not-f32", f"{fold_names(names)} must be F32", _CONVERT, "error", "F32", found, symptom)
+        yield _fault("norm-not-f32", f"{fold_names(names)} must be F32", expected="F32", found=found, symptom=symptom)
 
 
 def _factors(model: Gguf) -> Iterator[Problem]:
@@ -100,28 +105,28 @@ def _vocabulary(model: Gguf) -> Iterator[Problem]:
         return
     for key in (TOKEN_TYPES, SCORES):
         if key in metadata and (found := metadata.encoded[key].count or 0) < count:
-            yield Problem("vocabulary-size", f"`{key}` is too short", _CONVERT, "error", f"{count:,}", f"{found:,}")
+            yield _fault("vocabulary-size", f"`{key}` is too short", expected=f"{count:,}", found=f"{found:,}")
     for key in (f"tokenizer.ggml.{name}_token_id" for name in _SPECIAL_TOKENS):
         if isinstance(token := metadata.get(key), int) and count <= token < 0xFFFFFFFF:  # the largest means none
-            message, symptom = f"`{key}` names no token", "bad special token"
-            yield Problem("token-id", message, _CONVERT, "warning", f"under {count:,}", f"{token:,}", symptom)
+            fault = _fault("token-id", f"`{key}` names no token", severity="warning", symptom="bad special token")
+            yield replace(fault, expected=f"under {count:,}", found=f"{token:,}")
     embedding = model.tensors.get("token_embd.weight")
     if embedding and embedding.rows != count and str(metadata.get(ARCHITECTURE)) in ARCHITECTURES:
         check = "tokens-exceed-rows" if count > embedding.rows else "vocabulary-size"
         message = "the embedding does not have one row for each token"
         symptom = "check_tensor_dims: tensor 'token_embd.weight' has wrong shape"
-        yield Problem(check, message, _CONVERT, "error", f"{count:,} rows", f"{embedding.rows:,}", symptom)
+        yield _fault(check, message, expected=f"{count:,} rows", found=f"{embedding.rows:,}", symptom=symptom)
     if model.tensors and metadata.get("tokenizer.ggml.model") == BYTE_LEVEL and "tokenizer.ggml.pre" not in metadata:
         message = "nothing says how to split text into words: `tokenizer.ggml.pre` is absent"
-        yield Problem("missing-pre", message, _CONVERT, "warning", symptom="GENERATION QUALITY WILL BE DEGRADED!")
+        yield _fault("missing-pre", message, severity="warning", symptom="GENERATION QUALITY WILL BE DEGRADED!")
 
 
 def _tensors(model: Gguf) -> Iterator[Problem]:
     dimensions = Dimensions(model.metadata, model.tensors)
     if dimensions.blocks > MAX_TENSORS // 16:
-        yield Problem("over-limit", f"`block_count` is {dimensions.blocks:,}, which no model has", _CONVERT)
+        yield _fault("over-limit", f"`block_count` is {dimensions.blocks:,}, which no model has")
         return
-    if dimensions.architecture not in ARCHITECTURES:
+    if model.metadata[ARCHITECTURE] not in ARCHITECTURES:
         return
     expected = dict(dimensions.tensors())
     if "output.weight" in model.tensors and "token_embd.weight" in model.tensors:
@@ -131,24 +136,25 @@ def _tensors(model: Gguf) -> Iterator[Problem]:
         symptom = f"missing tensor '{absent[0]}'"
         if drafts and block_of(absent[0]) in drafts:
             message = "`block_count` includes a multi-token-prediction layer that has no tensors"
-            yield Problem("mtp-without-tensors", message, _CONVERT, symptom=symptom)
+            yield _fault("mtp-without-tensors", message, symptom=symptom)
         else:
-            yield Problem("missing-tensor", f"it lacks {fold_names(absent)}", _CONVERT, symptom=symptom)
+            yield _fault("missing-tensor", f"it lacks {fold_names(absent)}", symptom=symptom)
     yield from _misshapen(model, expected)
     if extra := [name for name in model.tensors if block_of(name) >= dimensions.blocks]:
         message = f"{fold_names(extra)} lie beyond the {dimensions.blocks} blocks that the metadata counts"
-        yield Problem("extra-tensor", message, _CONVERT, symptom="done_getting_tensors: wrong number of tensors")
+        yield _fault("extra-tensor", message, symptom="done_getting_tensors: wrong number of tensors")
 
 
 def _misshapen(model: Gguf, expected: dict[str, Shape]) -> Iterator[Problem]:
     groups: dict[tuple[str, str], list[str]] = defaultdict(list)
     for name, shape in expected.items():
         if name in model.tensors and not _fits(found := model.tensors[name].shape, shape):
-            groups[" x ".join("any" if size is None else str(size) for size in shape), show_shape(found)].append(name)
-    for shapes, names in list(groups.items())[:8]:
+            wanted = " x ".join("any" if size is None else str(size) for size in shape)
+            groups[wanted, show_shape(found)].append(name)
+    for (wanted, shown), names in list(groups.items())[:8]:
         message = f"the shape of {fold_names(names)} disagrees with the metadata"
         symptom = f"check_tensor_dims: tensor '{names[0]}' has wrong shape"
-        yield Problem("tensor-shape", message, _CONVERT, "error", *shapes, symptom)
+        yield _fault("tensor-shape", message, expected=wanted, found=shown, symptom=symptom)
 
 
 def _fits(found: tuple[int, ...], expected: Shape) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from qconvert.models import registry
-from qconvert.models.family import Architecture
+from qconvert.outputs.gguf.keys import ARCHITECTURE, stated
 
 Shape: TypeAlias = tuple[int | None, ...]  # in numpy's order; None is any size
 
@@ -24,13 +24,14 @@ class Dimensions:
     """A language model's dimensions. A value that is absent, or is no count, reads as 0."""
 
     def __init__(self, metadata: Mapping[str, Any], names: Mapping[str, object]) -> None:
-        self._metadata, self._names = metadata, names
-        self.architecture = str(metadata.get("general.architecture"))
-        self._facts = registry.architecture(self.architecture)
-        self.blocks, self.width = self.count("block_count"), self.count("embedding_length")
+        self._metadata = metadata
+        self._names = names
+        self._facts = registry.architecture(str(metadata.get(ARCHITECTURE)))
+        self.blocks = self.count("block_count")
+        self.width = self.count("embedding_length")
 
     def count(self, key: str, block: int = 0) -> int:
-        value = self._metadata.get(f"{self.architecture}.{key}")
+        value = stated(self._metadata, key)
         if isinstance(value, list):
             value = value[block] if block < len(value) else 0
         return max(0, value) if isinstance(value, int) else 0
@@ -39,75 +40,73 @@ class Dimensions:
         heads = self.count("attention.head_count", block)
         slides = self._slides(block)
         suffix = "_swa" if slides and self.count("attention.key_length_swa") else ""
-        key_size, value_size = (
-            self.count(f"attention.{part}_length{suffix}") or self.width // max(1, heads) for part in ("key", "value")
-        )
+        usual_size = self.width // max(1, heads)
         is_shared = block >= self.blocks - self.count("attention.shared_kv_layers")
         return Attention(
-            heads,
-            self.count("attention.head_count_kv", block) or heads,
-            key_size,
-            value_size,
-            self.count("attention.sliding_window") if slides else 0,
-            not is_shared and not self._is_recurrent(block),
+            heads=heads,
+            kv_heads=self.count("attention.head_count_kv", block) or heads,
+            key_size=self.count(f"attention.key_length{suffix}") or usual_size,
+            value_size=self.count(f"attention.value_length{suffix}") or usual_size,
+            window=self.count("attention.sliding_window") if slides else 0,
+            has_cache=not is_shared and not self._is_recurrent(block),
         )
 
     def tensors(self) -> Iterator[tuple[str, Shape]]:
         """Only for an architecture that a family writes."""
-        architecture = self._facts
         yield "token_embd.weight", (None, self.width)
         yield "output_norm.weight", (self.width,)
         for block in range(self.blocks):
-            parts = dict.fromkeys(("attn_norm", *architecture.norms), (self.width,))
-            shapes = {**parts, **self._mixer(architecture, block), **self._feed_forward(architecture, block)}
+            parts = dict.fromkeys(("attn_norm", *self._facts.norms), (self.width,))
+            shapes = {**parts, **self._mixer(block), **self._feed_forward(block)}
             yield from ((f"blk.{block}.{name}.weight", shape) for name, shape in shapes.items())
 
     def _slides(self, block: int) -> bool:
-        pattern = self._metadata.get(f"{self.architecture}.attention.sliding_window_pattern")
-        if isinstance(pattern, list):
-            return bool(self.count("attention.sliding_window_pattern", block))
-        period = self._facts.sliding_period
-        return (block + 1) % (self.count("attention.sliding_window_pattern") or period) != 0
+        pattern = self.count("attention.sliding_window_pattern", block)  # a flag for each block, or a period
+        if isinstance(stated(self._metadata, "attention.sliding_window_pattern"), list):
+            return bool(pattern)
+        return (block + 1) % (pattern or self._facts.sliding_period) != 0
 
     def _is_recurrent(self, block: int) -> bool:
         if not self._facts.recurrent_period or block >= self.blocks - self.count("nextn_predict_layers"):
             return False
-        if f"{self.architecture}.attention.recurrent_layers" in self._metadata:
+        if stated(self._metadata, "attention.recurrent_layers") is not None:
             return bool(self.count("attention.recurrent_layers", block))
         return (block + 1) % (self.count("full_attention_interval") or self._facts.recurrent_period) != 0
 
-    def _mixer(self, architecture: Architecture, block: int) -> dict[str, Shape]:
+    def _mixer(self, block: int) -> dict[str, Shape]:
         if self._is_recurrent(block):
             inner = self.count("ssm.inner_size")
             return {"ssm_conv1d": (None, None), "ssm_norm": (None,), "ssm_out": (self.width, inner)}
         layer = self.attention(block)
-        queries = layer.heads * layer.key_size * (1 + architecture.gated_query)
-        keys, values = layer.kv_heads * layer.key_size, layer.kv_heads * layer.value_size
+        queries = layer.heads * layer.key_size * (2 if self._facts.gated_query else 1)
+        keys = layer.kv_heads * layer.key_size
+        values = layer.kv_heads * layer.value_size
         shapes: dict[str, Shape] = {"attn_output": (self.width, layer.heads * layer.value_size)}
-        if f"blk.{block}.attn_qkv.weight" in self._names or architecture.fused_qkv:
+        if f"blk.{block}.attn_qkv.weight" in self._names or self._facts.fused_qkv:
             shapes["attn_qkv"] = (queries + keys + values, self.width)
         else:
             shapes["attn_q"] = (queries, self.width)
             if layer.has_cache:
                 shapes["attn_k"] = (keys, self.width)
-            may_lack = architecture.optional_values and not layer.window
+            may_lack = self._facts.optional_values and not layer.window
             if layer.has_cache and (not may_lack or f"blk.{block}.attn_v.weight" in self._names):
                 shapes["attn_v"] = (values, self.width)
-        if architecture.head_norms:
-            shapes |= dict.fromkeys(("attn_q_norm", "attn_k_norm")[: 1 + layer.has_cache], (layer.key_size,))
+        if self._facts.head_norms:
+            norms = ["attn_q_norm", "attn_k_norm"] if layer.has_cache else ["attn_q_norm"]
+            shapes |= dict.fromkeys(norms, (layer.key_size,))
         return shapes
 
-    def _feed_forward(self, architecture: Architecture, block: int) -> dict[str, Shape]:
+    def _feed_forward(self, block: int) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
         if experts := self.count("expert_count"):
             is_fused = f"blk.{block}.ffn_gate_up_exps.weight" in self._names
             names = ["ffn_gate_up_exps"] if is_fused else ["ffn_gate_exps", "ffn_up_exps"]
             shapes |= dict.fromkeys(names, (experts, None, self.width))
             shapes |= {"ffn_gate_inp": (experts, self.width), "ffn_down_exps": (experts, self.width, None)}
-        if not experts or architecture.dense_beside_experts:
+        if not experts or self._facts.dense_beside_experts:
             hidden = self.count("feed_forward_length", block)
             shapes["ffn_down"] = (self.width, hidden)
-            shapes["ffn_up"] = (hidden * (2 if architecture.fused_gate else 1), self.width)
-            if architecture.has_gate:
+            shapes["ffn_up"] = (hidden * (2 if self._facts.fused_gate else 1), self.width)
+            if self._facts.has_gate:
                 shapes["ffn_gate"] = (hidden, self.width)
         return shapes

@@ -12,6 +12,7 @@ from gguf.constants import GGML_QUANT_VERSION, GGUFType, Keys
 
 from qconvert.adapters import record
 from qconvert.adapters.update_file import recall_update
+from qconvert.base.dtypes import Floats
 from qconvert.base.errors import fold_names, refusal
 from qconvert.base.storage_types import OUTTYPES
 from qconvert.base.warning import warn
@@ -132,13 +133,9 @@ def add_files(plan: GgufPlan, outputs: Outputs, options: GgufOptions, max_size: 
         chosen = mix.choose_types(plan.tensors, plan.metadata, outtype, overrides, imatrix is not None)
         searched = [key for key, dtype in chosen.types.items() if dtype not in mix.UNSEARCHED]
         weights = {key: importance[key] for key in searched if key in importance}
-        entries = [
-            Entry(key, plan.tensors[key], dtype, importance=weights.get(key)) for key, dtype in chosen.types.items()
-        ]
-        imatrix_keys = imatrix.metadata() if imatrix and weights else {}
-        files += weight_files(
-            name, entries, {**plan.metadata, **_file_type(outtype), **imatrix_keys}, outtype, max_size
-        )
+        entries = _entries(plan.tensors, chosen.types, weights)
+        metadata = dict(plan.metadata) | _file_type(outtype) | (imatrix.metadata() if imatrix and weights else {})
+        files += weight_files(name, entries, metadata, outtype, max_size)
         notes = chosen.notes() + (imatrix.notes(searched, plan.tensors) if imatrix else [])
         plan.notes += [f"{outtype}: {note}" for note in notes]
     if oversized := [entry.name for file in files if max_size and file.nbytes > max_size for entry in file.entries]:
@@ -157,7 +154,7 @@ def _add_projector(plan: GgufPlan, checkpoint: Checkpoint, outputs: Outputs, opt
         model = mapping.projector(checkpoint)
         outtypes = list(outputs.names)
         outtype = outtypes[0] if outtypes in (["f32"], ["bf16"]) else "f16"
-        entries = [Entry(key, model.tensors[key], dtype) for key, dtype in mix.projector_types(model, outtype).items()]
+        entries = _entries(model.tensors, mix.projector_types(model, outtype), importance={})
         metadata = _general(checkpoint, model, GGUFType.MMPROJ) | _file_type(outtype) | model.metadata
         plan.files.append(weight_file(outputs.projector, entries, metadata, variant=GGUFType.MMPROJ))
         plan.notes += model.notes
@@ -219,6 +216,10 @@ def llama_command(plan: GgufPlan, folder: Path) -> str:
     if short := positions.short_context(plan.metadata, plan.tensors):
         command += ["-c", str(short)]
     return shlex.join(command)
+
+
+def _entries(tensors: Mapping[str, Tensor], types: Mapping[str, str], importance: Mapping[str, Floats]) -> list[Entry]:
+    return [Entry(name, tensors[name], dtype, importance=importance.get(name)) for name, dtype in types.items()]
 
 
 def _left_out(updated: list[str]) -> list[str]:

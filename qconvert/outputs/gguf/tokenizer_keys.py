@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Mapping
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -47,13 +48,11 @@ def gguf_metadata(tokenizer: Tokenizer, rows: int, pre: str | None = None, *, ch
     vocabulary = pipeline.vocabulary()
     chat = chat and tokenizer.chat_template is not None
     model = _model_name(tokenizer, pipeline, vocabulary)
-    if pre is not None and (model != BYTE_LEVEL or not re.fullmatch(r"[a-z0-9._-]+", pre)):
-        message = (
-            f"`{pre}` is not the name of a pre-tokenizer" if model == BYTE_LEVEL else "the tokenizer is SentencePiece"
-        )
-        raise refusal(
-            "bad-option", message, "`--pre-tokenizer` is for byte-level BPE, and takes a `tokenizer.ggml.pre` name"
-        )
+    hint = "`--pre-tokenizer` is for byte-level BPE, and takes a `tokenizer.ggml.pre` name"
+    if pre is not None and model != BYTE_LEVEL:
+        raise refusal("bad-option", "the tokenizer is SentencePiece", hint)
+    if pre is not None and not re.fullmatch(r"[a-z0-9._-]+", pre):
+        raise refusal("bad-option", f"`{pre}` is not the name of a pre-tokenizer", hint)
     tokens, types = _token_table(tokenizer, pipeline, vocabulary, rows, model)
     fields: dict[str, Any] = {"model": model, "tokens": tokens, "token_type": types}
     if model == BYTE_LEVEL:
@@ -119,9 +118,8 @@ def forces_bos(tokenizer: Tokenizer) -> bool:
 
 def adds_bos_unasked(metadata: Mapping[str, Any]) -> bool:
     """What llama.cpp takes `add_bos_token` for in a file that lacks it."""
-    return (
-        metadata.get("tokenizer.ggml.model") in KINDS_WITH_BOS or metadata.get("tokenizer.ggml.pre") in RULES_WITH_BOS
-    )
+    kind = metadata.get("tokenizer.ggml.model")
+    return kind in KINDS_WITH_BOS or metadata.get("tokenizer.ggml.pre") in RULES_WITH_BOS
 
 
 def _architecture(tokenizer: Tokenizer) -> Architecture:
@@ -175,7 +173,7 @@ def _token_table(
         types[[index for byte in range(256) if (index := ids.get(f"<0x{byte:02X}>", rows)) < rows]] = BYTE
     for index, token in tokenizer.added.items():
         if index < rows:
-            texts[index], types[index] = _added_entry(tokenizer, token, model, index in tokenizer.stops)
+            texts[index], types[index] = _added_entry(tokenizer, token, model, stops=index in tokenizer.stops)
     spare = [index for index in range(rows) if index not in texts]
     texts |= {index: f"[PAD{index}]" for index in spare}
     types[spare] = UNUSED
@@ -220,15 +218,17 @@ def _added_entry(tokenizer: Tokenizer, token: AddedToken, model: str, stops: boo
 
 def _scores(tokenizer: Tokenizer, vocabulary: Vocabulary, rows: int) -> NDArray[np.float32]:
     """SentencePiece joins the pair whose piece scores highest. Without its file, a piece's first merge ranks it."""
-    known, path = vocabulary.scores, tokenizer.files.get("tokenizer.model")
+    known = vocabulary.scores
+    path = tokenizer.files.get("tokenizer.model")
     if known is None and path and (model := agreeing_sentencepiece(path, vocabulary, tokenizer.added)):
         known = model.scores
     if known is not None:
         scores = np.array((known + [-10000.0] * rows)[:rows], np.float32)
         scores[[index for index in tokenizer.added if index < rows]] = -1000
         return scores
-    count, find = len(vocabulary.merges), vocabulary.ids.get
-    made = np.fromiter((find(merge.replace(" ", "", 1), rows) for merge in vocabulary.merges), np.intp, count)
+    count = len(vocabulary.merges)
+    pieces = (merge.replace(" ", "", 1) for merge in vocabulary.merges)
+    made = np.fromiter(map(vocabulary.ids.get, pieces, repeat(rows)), np.intp, count)
     ranks = np.full(rows + 1, count, np.intp)
     np.minimum.at(ranks, np.minimum(made, rows), np.arange(count))
     return (-ranks[:rows]).astype(np.float32)
@@ -275,9 +275,9 @@ def _self_contained(template: str, tokenizer: Tokenizer) -> str:
     lacking = {role: text for role, text in tokenizer.special_tokens.items() if role not in ("bos_token", "eos_token")}
     lacking |= {role: "" for role in ("bos_token", "eos_token") if role not in tokenizer.special_tokens}
     words = set(re.findall(r"\w+", template))
-    settings = [
+    assignments = [
         f"{{% set {role} = {json.dumps(text, ensure_ascii=False)} %}}\n"
         for role, text in lacking.items()
         if role in words
     ]
-    return "".join(settings) + template
+    return "".join(assignments) + template

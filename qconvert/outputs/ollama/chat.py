@@ -19,7 +19,7 @@ from qconvert.outputs.ollama.derive import derive, marker, probe
 from qconvert.outputs.ollama.differences import Difference, differences
 from qconvert.outputs.ollama.modelfile import Command
 from qconvert.outputs.ollama.parameters import Parameters
-from qconvert.outputs.ollama.prompt_format import HOLE, PromptFormat, decide, outcomes, shared_start, without, words
+from qconvert.outputs.ollama.prompt_format import HOLE, PromptFormat, decide, outcomes, shared_ends, without
 from qconvert.outputs.ollama.thinking import Thinking
 
 _SHORTEST_STOP = 4  # characters; a shorter string is likely to turn up inside an answer
@@ -119,9 +119,7 @@ def _for_completion(tokens: PromptTokens, architecture: str, asked: BundleOption
             f"the model has no chat template, but Ollama wraps every `{architecture}` prompt in chat turns: "
             f'for plain completion send `"raw": true`, and begin the prompt with `{tokens.bos}`'
         )
-        renderer = registry.architecture(architecture).renderers[0]
-        parser = renderer.parsers[bool(asked.think)]
-        return ChatSetup([Command("RENDERER", renderer.name), Command("PARSER", parser)], False, notes=[note])
+        return _rendered(registry.architecture(architecture).renderers[0], bool(asked.think), [note])
     if asked.think:
         raise refusal("ollama-think", "the model has no chat template to think in", "give one with `--template`")
     system = '{{ with .System }}{{ . }}{{ "\\n\\n" }}{{ end }}' if asked.system else ""
@@ -142,10 +140,9 @@ def _from_go(template: str, tokens: PromptTokens, architecture: str) -> ChatSetu
 
 
 def _from_jinja(jinja: Jinja, tokens: PromptTokens, architecture: str, think: bool | None) -> ChatSetup:
-    takes_text, takes_parts = (
-        marker(0, "user") in (replace(jinja, in_parts=in_parts)(probe("u")) or "").upper() for in_parts in (False, True)
-    )
-    jinja = replace(jinja, in_parts=takes_parts and not takes_text)
+    in_parts = replace(jinja, in_parts=True)
+    if _shows_question(in_parts) and not _shows_question(jinja):
+        jinja = in_parts
     jinja.render(probe("u"))  # a template that fails on this is refused with its own error
     notes = []
     if jinja(probe("su")) is None:
@@ -164,41 +161,40 @@ def _from_jinja(jinja: Jinja, tokens: PromptTokens, architecture: str, think: bo
     return replace(chat, stops=_stops(jinja, tokens), notes=chat.notes + notes, thinking_tags=thoughts.tags)
 
 
-def _think_modes(thinks: bool) -> tuple[bool, ...]:
-    """What a request can ask of the bundle."""
-    return (True, False) if thinks else (False,)
+def _renderer_differences(jinja: Jinja, renderer: Renderer, thinks: bool) -> Iterator[Difference]:
+    think_modes = (True, False) if thinks else (False,)  # what a request can ask of the bundle
+    return differences(jinja, partial(renderer.prompt, jinja), think_modes)
 
 
 def _renderer(jinja: Jinja, architecture: str, thinks: bool) -> Renderer | None:
     """The built-in renderer that behaves like the template, or the nearest of those that Ollama will force."""
-
-    def found(renderer: Renderer) -> Iterator[Difference]:
-        return differences(jinja, partial(renderer.prompt, jinja), _think_modes(thinks))
-
+    found = partial(_renderer_differences, jinja, thinks=thinks)
     if registry.has_quirk(architecture, Quirk.OLLAMA_FORCES_RENDERER):
         forced = reversed(registry.architecture(architecture).renderers)
         return min(forced, key=lambda renderer: sum(len(d.ollama) + len(d.template) for d in found(renderer)))
-    known = {
-        renderer.name: renderer for each in registry.ARCHITECTURES.values() for renderer in reversed(each.renderers)
-    }
-    usable = [renderer for renderer in known.values() if thinks in renderer.parsers]
-    return next((r for r in usable if not any(d.situation.is_common for d in found(r))), None)
+    for known in registry.ARCHITECTURES.values():
+        for renderer in reversed(known.renderers):
+            if thinks in renderer.parsers and not any(each.situation.is_common for each in found(renderer)):
+                return renderer
+    return None
 
 
 def _with_renderer(jinja: Jinja, renderer: Renderer, thinks: bool) -> ChatSetup:
     has_tools = _declares_tools(jinja)  # if not, the renderer's tools are an extra and not a difference
-    every = differences(jinja, partial(renderer.prompt, jinja), _think_modes(thinks))
+    every = _renderer_differences(jinja, renderer, thinks)
     found = [difference for difference in every if has_tools or not difference.situation.conversation.tools]
-    notes = _listed(found) + [renderer.limit] * has_tools
+    notes = _listed(found) + ([renderer.limit] if has_tools else [])
     if any(difference.situation.is_common for difference in found):
         warn(
             f"Ollama forces its `{renderer.name}` renderer on this model, which does not follow the model's own chat "
             'template: for the trained prompt, send it with `"raw": true` or use llama.cpp'
         )
-    # A renderer writes any BOS itself.
-    return ChatSetup(
-        [Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])], False, notes=notes
-    )
+    return _rendered(renderer, thinks, notes)
+
+
+def _rendered(renderer: Renderer, thinks: bool, notes: list[str]) -> ChatSetup:
+    commands = [Command("RENDERER", renderer.name), Command("PARSER", renderer.parsers[thinks])]
+    return ChatSetup(commands, adds_bos=False, notes=notes)  # a renderer writes any BOS itself
 
 
 def _with_go_template(jinja: Jinja, tokens: PromptTokens, thoughts: Thinking) -> ChatSetup:
@@ -232,6 +228,10 @@ def _with_go_template(jinja: Jinja, tokens: PromptTokens, thoughts: Thinking) ->
     return ChatSetup([Command("TEMPLATE", template)], adds_bos, form.fills("system"), notes=notes, preamble=preamble)
 
 
+def _shows_question(jinja: Jinja) -> bool:
+    return marker(0, "user") in (jinja(probe("u")) or "").upper()
+
+
 def _declares_tools(jinja: Jinja) -> bool:
     return jinja(probe("u", tools=True)) not in (None, jinja(probe("u")))
 
@@ -248,9 +248,10 @@ def _call_tag(form: PromptFormat) -> str:
     if not form.tools:
         return ""
     facts = frozenset(("after user", "tools", "think", "recent"))
-    asking = words(decide(form.joints.get("end", ""), facts))
-    calling = words(decide(form.joints["call"], facts | {"calling"}))
-    written = HOLE.split("".join(calling[shared_start([asking, calling]) :]))[0].partition("{")[0]
+    asking = decide(form.joints.get("end", ""), facts)
+    calling = decide(form.joints["call"], facts | {"calling"})
+    start, _ = shared_ends([asking, calling])
+    written = HOLE.split(calling.removeprefix(start))[0].partition("{")[0]
     tag = written.rpartition("</think>")[2].strip().partition("\n")[0]
     return tag if tag.isprintable() and '"""' not in tag else ""
 
@@ -260,8 +261,10 @@ def _stops(jinja: Jinja, tokens: PromptTokens) -> list[str]:
     closing = (jinja(probe("ur")) or "").partition(marker(1, "assistant"))[2]
     onward = HOLE.split((jinja(probe("ururu")) or "").partition(marker(1, "assistant"))[2])[0]
     for text in (closing, onward):
-        at, token = min(((text.find(m), m) for m in tokens.markers if m.strip() and m in text), default=(None, ""))
+        places = [(text.find(token), token) for token in tokens.markers if token.strip() and token in text]
+        at, token = min(places, default=(None, ""))
         plain = text[:at].strip()
-        if stops := [plain] * (len(plain) >= _SHORTEST_STOP) + [token] * bool(token):
-            return stops
+        stops = [plain, token] if len(plain) >= _SHORTEST_STOP else [token]
+        if any(stops):
+            return list(filter(None, stops))
     return [onward.rstrip(" ")] if onward.strip() and "\n" in onward else []

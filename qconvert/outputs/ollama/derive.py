@@ -18,8 +18,7 @@ from qconvert.outputs.ollama.prompt_format import (
     hole,
     learn,
     pieces,
-    shared_start,
-    words,
+    shared_ends,
 )
 
 # Between them, these hold every pair of neighbouring pieces in every place: see `conversation.scripted`.
@@ -75,15 +74,14 @@ def derive(jinja: Jinja, toggles_thinking: bool) -> PromptFormat | None:
     """None if the template does not show a user's message."""
     tools = _tool_format(jinja)
     thinks = any(marker(1, "thinking") in (jinja(conversation) or "") for conversation in thoughtful_probes())
-    chats = _CHATS + _THOUGHTS * thinks
-    scripts = [(script, False) for script in chats]
-    if tools:
-        scripts += [(script, True) for script in chats + _TOOL_USES + _THOUGHTFUL_TOOL_USES * thinks]
+    chats = _CHATS + _THOUGHTS if thinks else _CHATS
+    tool_uses = _TOOL_USES + _THOUGHTFUL_TOOL_USES if thinks else _TOOL_USES
+    think_modes = (False, True) if toggles_thinking else (None,)
     seen = _Samples(jinja, tools)
-    for (script, has_tools), system, think in product(
-        scripts, ("", "s"), (False, True) if toggles_thinking else (None,)
-    ):
-        seen.add(probe(system + script, tools=has_tools, think=think))
+    for script, system, think in product(chats, ("", "s"), think_modes):
+        seen.add(probe(system + script, think=think))
+    for script, system, think in product(chats + tool_uses if tools else (), ("", "s"), think_modes):
+        seen.add(probe(system + script, tools=True, think=think))
     if "user" not in seen.joints:
         return None
     opening = seen.take_opening()
@@ -102,7 +100,8 @@ def derive(jinja: Jinja, toggles_thinking: bool) -> PromptFormat | None:
 def _tool_format(jinja: Jinja) -> ToolFormat | None:
     """None unless tools are declared, called and answered in JSON: Ollama's parser for templates reads nothing else."""
     conversation = probe("uct", tools=True)
-    text, call = jinja(conversation) or "", conversation.messages[1].calls[0]
+    text = jinja(conversation) or ""
+    call = conversation.messages[1].calls[0]
     arguments = next((style for style in _JSON_STYLES if style(call.arguments) in text), None)
     if arguments is None or call.name not in text or conversation.messages[2].text not in text:
         return None
@@ -115,7 +114,6 @@ def _tool_format(jinja: Jinja) -> ToolFormat | None:
 
 def _filters(jinja: Jinja, has_tools: bool) -> dict[str, Filter]:
     """For each kind of text, the gentlest filter that explains what becomes of blanks and a quote around it."""
-
     padded = '\n\n\n\n\t "padded" \t\n\n\n\n'
 
     def value(kind: str, number: int, name: str) -> str:
@@ -139,7 +137,7 @@ class _Samples:
     joints: dict[str, dict[Facts, str]] = field(default_factory=lambda: defaultdict(dict))
     shown: dict[str, dict[Facts, str]] = field(default_factory=lambda: defaultdict(dict))
     frames: dict[str, str] = field(default_factory=dict)
-    date_formats: list[str] = field(default_factory=list)
+    date_formats: dict[str, int] = field(default_factory=dict)  # with the number of each one's hole
 
     def add(self, conversation: Conversation) -> None:
         conversation = replace(conversation, messages=_own_markers(conversation))
@@ -148,20 +146,23 @@ class _Samples:
         text = self._with_holes(text, conversation)
         spans: dict[int, tuple[int, int]] = {}
         for match in _MARKER.finditer(text):
-            spans[int(match[1])] = (spans.get(int(match[1]), match.span())[0], match.end())
+            start, _ = spans.get(int(match[1]), match.span())
+            spans[int(match[1])] = (start, match.end())
         found = list(pieces(conversation))
         first = 1 if conversation.system else 0
         places = [(len(text),) * 2 if piece.kind == "end" else spans.get(n) for n, piece in enumerate(found, first)]
         edges = [edge for place in places if place for edge in place]
         if not spans or edges != sorted(edges):  # the template reorders or repeats pieces here
             return
-        at, previous = 0, "start"
+        at = 0
+        previous = "start"
         for piece, place in zip(found, places, strict=True):
             self.shown[piece.kind].setdefault(piece.facts, "yes" if place else "")
             if place:
                 self.joints[piece.kind].setdefault(piece.facts | {f"after {previous}"}, text[at : place[0]])
                 self.frames.setdefault(piece.kind, _MARKER.sub(_field_hole, text[slice(*place)]))
-                at, previous = place[1], piece.kind
+                at = place[1]
+                previous = piece.kind
 
     def _with_holes(self, text: str, conversation: Conversation) -> str:
         if self.tools and conversation.tools:
@@ -171,8 +172,8 @@ class _Samples:
         for pattern in sorted(self.jinja.date_formats, key=lambda pattern: (-len(pattern), pattern)):
             # A day or a month alone could be any number in the text.
             if len(today := conversation.today.strftime(pattern)) >= 4 and today in text:
-                self.date_formats += [pattern] * (pattern not in self.date_formats)
-                text = text.replace(today, hole(f"date{self.date_formats.index(pattern)}"))
+                number = self.date_formats.setdefault(pattern, len(self.date_formats))
+                text = text.replace(today, hole(f"date{number}"))
         return re.sub(HOLE.pattern, lambda match: match[0].upper(), text, flags=re.IGNORECASE)  # after `lower`
 
     def take_opening(self) -> dict[Facts, str]:
@@ -184,8 +185,7 @@ class _Samples:
                     firsts[facts & _OVERALL].append((samples, facts))
         opening = {}
         for overall, places in firsts.items():
-            texts = [words(samples[facts]) for samples, facts in places]
-            opening[overall] = "".join(texts[0][: shared_start(texts)])
+            opening[overall], _ = shared_ends([samples[facts] for samples, facts in places])
             for samples, facts in places:
                 samples[facts] = samples[facts].removeprefix(opening[overall])
         return opening

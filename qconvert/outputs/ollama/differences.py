@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from datetime import date
 
 from qconvert.models.conversation import TOOLS, Conversation, Jinja, scripted
-from qconvert.outputs.ollama.prompt_format import shared_start, words
+from qconvert.outputs.ollama.prompt_format import shared_ends
 
 # Not the conversations, texts or day that a prompt format is learnt from, so that one that only fits those shows.
 _CHATS = {
@@ -26,6 +26,7 @@ _RARER_TOOL_USES = {
     "uptt": "parallel tool calls",
     "suCtRuru": "tool calls in earlier turns",
 }
+_QUOTING_TOOL = {**TOOLS[0], "function": {**TOOLS[0]["function"], "description": 'The "tide".'}}
 _DAY = date(2031, 3, 9)
 _SHOWN = 120  # characters of each side of a difference
 
@@ -49,7 +50,7 @@ class Difference:
 
 
 def _text(number: int, name: str) -> str:
-    return f"call{number:05}" if name == "id" else f"{name}_{number}" if name == "name" else f"{name} text {number}"
+    return {"id": f"call{number:05}", "name": f"name_{number}"}.get(name, f"{name} text {number}")
 
 
 def _spaced_text(number: int, name: str) -> str:
@@ -71,12 +72,8 @@ def situations(think_modes: tuple[bool | None, ...]) -> Iterator[Situation]:
                 yield Situation(name + mode, conversation, is_common and not (tools and mode))
         spaced = Conversation(scripted("suru", _spaced_text), (), think, _DAY)
         yield Situation("blanks around a message" + mode, spaced, is_common=False)
-        quoting = ({**TOOLS[0], "function": {**TOOLS[0]["function"], "description": 'The "tide".'}},)
-        yield Situation(
-            "quotes in a tool's description" + mode,
-            Conversation(scripted("u", _text), quoting, think, _DAY),
-            is_common=False,
-        )
+        quoting = Conversation(scripted("u", _text), (_QUOTING_TOOL,), think, _DAY)
+        yield Situation("quotes in a tool's description" + mode, quoting, is_common=False)
 
 
 def differences(
@@ -86,13 +83,12 @@ def differences(
     seen = set()
     jinja = replace(jinja, system_in_user=False)
     for situation in situations(think_modes):
-        want, got = jinja(situation.conversation), ollama(situation.conversation)
+        want = jinja(situation.conversation)
+        got = ollama(situation.conversation)
         if want is None or got is None or want == got:
             continue
-        texts = [words(want), words(got)]
-        head = shared_start(texts)
-        tail = shared_start([text[head:][::-1] for text in texts])
-        parts = tuple("".join(text[head : len(text) - tail]) for text in texts)
+        start, end = shared_ends([want, got])
+        parts = tuple(text.removeprefix(start).removesuffix(end) for text in (want, got))
         if parts not in seen:
             seen.add(parts)
             yield Difference(situation, *parts)

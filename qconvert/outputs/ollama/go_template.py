@@ -19,9 +19,8 @@ from qconvert.outputs.ollama.prompt_format import (
     ToolFormat,
     hole,
     outcomes,
-    shared_start,
+    shared_ends,
     without,
-    words,
 )
 
 _CONDITIONS = {
@@ -135,7 +134,8 @@ def write(form: PromptFormat, thinking_tags: tuple[str, str] | None, call_tag: s
     writer = _Writer(form)
     actions = [*writer.body()]
     actions += [line for name, lines in writer.routines.items() for line in (f'define "{name}"', *lines, "end")]
-    return "\n".join(["{{- if false }}" + tags + "{{ end }}"] * bool(tags) + [*_indented(actions)])
+    never_run = "{{- if false }}" + tags + "{{ end }}\n" if tags else ""
+    return never_run + "\n".join(_indented(actions))
 
 
 def _indented(actions: Iterable[str]) -> Iterator[str]:
@@ -165,7 +165,8 @@ def _condition(rule: Rule) -> str:
 
 
 def _walk_json(style: JsonStyle, quoted: str = "false") -> list[str]:
-    start, spacing = [f"$quoted := {quoted}"], [] if style.compact else _lines(_SPACED)
+    start = [f"$quoted := {quoted}"]
+    spacing = [] if style.compact else _lines(_SPACED)
     if style.indent:
         start.append("$break := " + literal("\n" + " " * style.margin))
         spacing = _lines(_INDENTED.format(indent=literal(" " * style.indent), width=style.indent))
@@ -195,7 +196,7 @@ class _Writer:
         in_place = "system" in form.shown
         loop = [*self._messages()]
         yield '$system := ""' if in_place else "$system := .System"
-        notes = ['if and (eq $i 0) (eq $m.Role "system")', "$system = $m.Content", "end"] * in_place
+        notes = ['if and (eq $i 0) (eq $m.Role "system")', "$system = $m.Content", "end"] if in_place else []
         for name, update in (("$asked", ['if eq $m.Role "user"', "$asked = $i", "end"]), ("$last", ["$last = $i"])):
             if any(f"$i {name})" in action for action in loop):
                 yield f"{name} := len .Messages"
@@ -225,22 +226,24 @@ class _Writer:
         shown = _condition(self.form.shown[kind])
         actions = [*self._rule(self.form.joints[kind]), *self._text(self.form.frames[kind], kind)]
         actions.append(f'$after = "{kind}"')
-        tests += () if shown == "true" else (shown,)
-        yield from (f"if {'and ' * (len(tests) > 1)}{' '.join(tests)}", *actions, "end") if tests else actions
+        if shown != "true":
+            tests += (shown,)
+        condition = "and " + " ".join(tests) if len(tests) > 1 else "".join(tests)
+        yield from (f"if {condition}", *actions, "end") if condition else actions
 
     def _rule(self, rule: Rule) -> Iterator[str]:
         """What all outcomes begin or end with is written once, outside the branches."""
         if isinstance(rule, str):
             yield from self._text(rule)
             return
-        texts = [words(text) for text in outcomes(rule)]
-        head = shared_start(texts)
-        tail = shared_start([text[head:][::-1] for text in texts])
-        start, end = "".join(texts[0][:head]), "".join(texts[0][len(texts[0]) - tail :])
-        then, otherwise = ([*self._rule(without(side, start, end))] for side in (rule.then, rule.otherwise))
+        start, end = shared_ends(outcomes(rule))
+        then = [*self._rule(without(rule.then, start, end))]
+        otherwise = [*self._rule(without(rule.otherwise, start, end))]
         yield from self._text(start)
-        if then:
-            yield from (f"if {_test(rule.fact)}", *then, *["else"] * bool(otherwise), *otherwise, "end")
+        if then and otherwise:
+            yield from (f"if {_test(rule.fact)}", *then, "else", *otherwise, "end")
+        elif then:
+            yield from (f"if {_test(rule.fact)}", *then, "end")
         else:
             yield from (f"if not {_test(rule.fact)}", *otherwise, "end")
         yield from self._text(end)
@@ -253,7 +256,8 @@ class _Writer:
                 yield literal(part)
 
     def _hole(self, name: str, kind: str) -> Iterator[str]:
-        form, fields = self.form, _VALUES.get(kind, {})
+        form = self.form
+        fields = _VALUES.get(kind, {})
         if name == "system":
             yield self._filtered("$system", form.filters["system"])
         elif name == "text" and name in fields:

@@ -6,16 +6,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from qconvert.base import limits
 from qconvert.base.errors import Problem, Refusal, fold_names
 from qconvert.formats.gguf_reader import Gguf
-from qconvert.formats.json_file import open_input
 from qconvert.models.family import Quirk
 from qconvert.outputs.gguf.keys import ADD_BOS, ARCHITECTURE, TOKENS, has_quirk, is_pooled
 from qconvert.outputs.ollama import adapter_line, modelfile, stops
 from qconvert.outputs.ollama.modelfile import NAME
 
-_MOST_BYTES = 16 << 20
 # Anything else is the name of a model that Ollama has or can pull, such as `llama3.2` or `hf.co/owner/name:Q4_K_M`.
 _PATH = re.compile(r"^([./~{]|[A-Za-z]:[/\\])|\\|\.(gguf|safetensors|bin)$", re.IGNORECASE)
 _BUNDLE_AGAIN = "`qconvert ollama` writes a Modelfile that follows the model's own chat template"
@@ -46,9 +43,7 @@ def read_bundle(path: Path) -> Bundle:
         message = f"the Modelfile is named `{path.name}`, and `ollama create` looks for `{NAME}`"
         bundle.problems.append(Problem("modelfile-name", message, f"rename it to `{NAME}`", symptom=symptom))
     try:
-        file = open_input(path)
-        limits.require_within(file.size, _MOST_BYTES, f"the size of `{path}`")
-        bundle.commands = modelfile.parse(modelfile.decode(file.read(0, file.size)))
+        bundle.commands = modelfile.read(path)
     except Refusal as refused:
         bundle.problems += refused.problems
     for keyword in ("FROM", "ADAPTER"):

@@ -11,9 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from qconvert.base.errors import Refusal, refusal
+from qconvert.base.limits import require_within
+from qconvert.formats.json_file import open_input
 
 NAME = "Modelfile"
 KEYWORDS = "FROM LICENSE TEMPLATE SYSTEM ADAPTER DRAFT RENDERER PARSER PARAMETER MESSAGE REQUIRES".split()  # noqa: SIM905
+_MOST_BYTES = 16 << 20
 _ROLES = ("system", "user", "assistant")
 _GAP = re.compile(r"(?:[ \t\r\n]+|#[^\r\n]*)*")
 _WORD = re.compile(r"([^ \t\r\n]*)([ \t]?)")
@@ -49,7 +52,9 @@ def decode(data: bytes) -> str:
 
 
 def read(path: Path) -> list[Command]:
-    return parse(decode(path.read_bytes()))
+    file = open_input(path)
+    require_within(file.size, _MOST_BYTES, f"the size of `{path}`")
+    return parse(decode(file.read(0, file.size)))
 
 
 def parse(text: str) -> list[Command]:
@@ -81,7 +86,7 @@ def _value(text: str, start: int) -> tuple[str, int]:
     """The value that begins at `start`, and where it ends."""
     at = _match(_LINE, text, start).end()
     lines = [_kept(text[start:at]).lstrip(_BLANK)]
-    quote = '"""' if lines[0].startswith('"""') else '"' if lines[0].startswith('"') else ""
+    quote = next(quote for quote in ('"""', '"', "") if lines[0].startswith(quote))
     lines[0] = lines[0][len(quote) :]
     while not lines[-1].rstrip(_BLANK).endswith(quote):
         if at == len(text):
@@ -109,18 +114,19 @@ def _fault(text: str, at: int, message: str) -> Refusal:
 
 def write(commands: Iterable[Command]) -> str:
     """A Modelfile that holds exactly these commands. A value that Ollama would read differently is refused."""
-    return "".join(f"{' '.join(filter(None, (c.keyword, c.name)))} {_quoted(c)}\n" for c in commands)
+    return "".join(map(_line, commands))
 
 
-def _quoted(command: Command) -> str:
-    value, what = command.value, f"{command.keyword} {command.name}".strip()
+def _line(command: Command) -> str:
+    value = command.value
+    what = f"{command.keyword} {command.name}".strip()
     hint = "a Modelfile has no escapes: change the text, or send it with each request"
     if lost := next((character for character in value if not survives(character)), None):
         raise refusal("modelfile-text", f"the text for {what} holds U+{ord(lost):04X}, which Ollama would drop", hint)
     if re.fullmatch(r"[\w./+-]+", value):
-        return value
+        return f"{what} {value}\n"
     if re.search(r'"""[ \t]*[\r\n]', value):
         message = f'a line of the text for {what} ends with `"""`, where Ollama would cut it'
         raise refusal("modelfile-text", message, hint)
     quote = '"""' if re.search(r'["\r\n]', value) else '"'
-    return quote + value + quote
+    return f"{what} {quote}{value}{quote}\n"

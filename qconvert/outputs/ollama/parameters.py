@@ -29,9 +29,11 @@ _WHEN_SAMPLING = {"temperature": 1.0, "top_k": 50, "top_p": 1.0}  # transformers
 def parse(given: Parameters | None) -> list[Command]:
     """The user's parameters, refused now if `ollama create` would reject them later."""
     if isinstance(given, Mapping):
-        pairs = [(key, str(v)) for key, vs in given.items() for v in (vs if isinstance(vs, list | tuple) else [vs])]
+        listed = {key: value if isinstance(value, list | tuple) else [value] for key, value in given.items()}
+        pairs = [(key, str(value)) for key, values in listed.items() for value in values]
     else:
-        pairs = [text.partition("=")[::2] for text in ([given] if isinstance(given, str) else given or ())]
+        texts = [given] if isinstance(given, str) else given or []
+        pairs = [text.partition("=")[::2] for text in texts]
     return [_checked(key.strip().lower().replace("-", "_"), value) for key, value in pairs]
 
 
@@ -57,11 +59,8 @@ def settle(generation: Mapping[str, Any], stops: Iterable[str], own: list[Comman
         values = {"temperature": 0}
     # Ollama 0.24 penalizes repeats by 1.1 unless told otherwise, which transformers does not.
     values["repeat_penalty"] = stated.get("repetition_penalty", 1)
-    commands = [
-        _checked(key, str(int(value)) if _KINDS[key] is _WHOLE else f"{value:g}") for key, value in values.items()
-    ]
-    commands += [Command("PARAMETER", stop, "stop") for stop in stops] + own
-    return distinct(commands)
+    texts = {key: str(int(value)) if _KINDS[key] is _WHOLE else f"{value:g}" for key, value in values.items()}
+    return distinct(parse(texts) + [Command("PARAMETER", stop, "stop") for stop in stops] + own)
 
 
 def distinct(commands: Iterable[Command]) -> list[Command]:

@@ -34,15 +34,24 @@ def hole(name: str) -> str:
     return f"QZ{name.upper()}ZQ"
 
 
-def words(text: str) -> list[str]:
+def _units(text: str) -> list[str]:
     """The text in units that are never cut: holes, markers, words and single characters."""
     return [match[0] for match in _WORD.finditer(text)]
 
 
-def shared_start(texts: Sequence[Sequence[str]]) -> int:
+def _shared_count(texts: Sequence[Sequence[str]]) -> int:
     """How many units all the texts begin with."""
     columns = enumerate(zip(*texts, strict=False))
     return next((at for at, column in columns if len(set(column)) > 1), min(map(len, texts)))
+
+
+def shared_ends(texts: Sequence[str]) -> tuple[str, str]:
+    """What all the texts begin with, and what all end with after that, in whole units."""
+    split = [_units(text) for text in texts]
+    head = _shared_count(split)
+    rests = [units[head:] for units in split]
+    tail = _shared_count([units[::-1] for units in rests])
+    return "".join(split[0][:head]), "".join(rests[0][len(rests[0]) - tail :])
 
 
 @dataclass(frozen=True)
@@ -170,7 +179,8 @@ class PromptFormat:
         values = {f"date{n}": conversation.today.strftime(pattern) for n, pattern in enumerate(self.date_formats)}
         values["system"] = self.filters["system"](conversation.system)
         values["tools"] = self.tools.declare(conversation.tools) if self.tools else ""
-        prompt, previous = "", "start"
+        prompt = ""
+        previous = "start"
         for piece in pieces(conversation):
             if piece.kind in self.joints and decide(self.shown[piece.kind], piece.facts):
                 text = decide(self.opening, piece.facts) if previous == "start" else ""
@@ -182,7 +192,7 @@ class PromptFormat:
     def _fields(self, piece: Piece) -> dict[str, str]:
         if piece.kind == "call" and self.tools:
             return piece.fields | {"arguments": self.tools.arguments(piece.fields["arguments"])}
-        return piece.fields and piece.fields | {"text": self.filters[piece.kind](piece.fields["text"])}
+        return piece.fields | {"text": self.filters[piece.kind](piece.fields["text"])} if piece.fields else {}
 
 
 def _fill(text: str, values: Mapping[str, str]) -> str:

@@ -18,8 +18,8 @@ _TAG = r"<[^<>\s\"{}]+>|\[[^][\s\"{}]+\]"
 @dataclass(frozen=True)
 class Thinking:
     is_on: bool
-    has_switch: bool
     tags: tuple[str, str]
+    has_switch: bool = False
     is_guess: bool = False  # the template has a place for thoughts, but its prompt neither asks for nor forbids them
 
 
@@ -36,23 +36,24 @@ def decide(jinja: Jinja, wanted: bool | None) -> Thinking:
     tags = shown or named or USUAL_THINKING_TAGS[0]
     if _has_switch(jinja):
         by_default = jinja(probe("u")) != jinja(probe("u", think=False))
-        return Thinking(by_default if wanted is None else wanted, True, tags)
+        return Thinking(by_default if wanted is None else wanted, tags, has_switch=True)
     if prompt.endswith(tags):
         is_open = prompt.endswith(tags[0])
         if wanted not in (None, is_open):
             flag = "--think" if wanted else "--no-think"
-            message = f"the chat template has no thinking switch, and ends every prompt with `{tags[not is_open]}`"
+            last_tag = tags[0] if is_open else tags[1]
+            message = f"the chat template has no thinking switch, and ends every prompt with `{last_tag}`"
             raise refusal("ollama-think", message, f"leave out `{flag}`, or give another template with `--template`")
-        return Thinking(is_open, False, tags)
+        return Thinking(is_open, tags)
     if wanted is not None:
-        return Thinking(wanted, False, tags)
+        return Thinking(wanted, tags)
     if named:  # the default system prompt tells the model of its tags
-        return Thinking(True, False, tags)
+        return Thinking(True, tags)
     if shown:  # a place for the usual tags proves nothing: instruct models inherit it from their thinking siblings
         is_inherited = shown in USUAL_THINKING_TAGS
-        return Thinking(not is_inherited, False, tags, is_guess=is_inherited)
+        return Thinking(not is_inherited, tags, is_guess=is_inherited)
     # Some models think unasked, and their templates only cut the thoughts from earlier replies.
-    return Thinking(_drops_thoughts(jinja, tags), False, tags)
+    return Thinking(_drops_thoughts(jinja, tags), tags)
 
 
 def switch_off(jinja: Jinja) -> str:
