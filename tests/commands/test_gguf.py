@@ -189,6 +189,11 @@ def test_converting_does_not_import_torch(tmp_path):
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
 
 
+def test_merging_does_not_import_the_gguf_package(tmp_path):
+    script = "import sys, qconvert; qconvert.merge(sys.argv[1], output=sys.argv[2]); print('gguf' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, BASE, tmp_path / "merged"], text=True) == "False\n"
+
+
 def test_a_dry_run_of_gemma_4_31b_gives_the_published_q4_k_m(tmp_path):
     folder = full_size.write_sparse_gemma4(tmp_path / "gemma")
     report = gguf(folder, output=tmp_path / "m.gguf", outtype="q4_k_m", dry_run=True)

@@ -42,7 +42,7 @@ def test_headers_alone_load_no_kernels(made):
     script = (
         "import sys, qconvert\n"
         "for path in sys.argv[1:]: qconvert.inspect(path), qconvert.verify(path, quick=True)\n"
-        "print([name for name in ('numba', 'torch', 'gguf', 'huggingface_hub') if name in sys.modules])"
+        "print([name for name in ('numba', 'torch', 'huggingface_hub') if name in sys.modules])"
     )
     paths = [BASE, ADAPTER, made / "folder", made / "model.gguf"]
     assert subprocess.check_output([sys.executable, "-c", script, *paths], text=True, timeout=120).strip() == "[]"

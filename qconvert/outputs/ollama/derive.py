@@ -32,6 +32,7 @@ _TOOL_USES = (
     "uctt",
     "ubt",
     "ubtru",
+    "uctbt",
     "uctu",
     "uctr",
     "uc",

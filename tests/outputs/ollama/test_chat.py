@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from qconvert.base.errors import Refusal
@@ -42,11 +42,12 @@ SCRIPTS = st.tuples(st.sampled_from(["", "s"]), st.lists(st.tuples(ROUND, st.sam
         "unsloth-mistral-Devstral-Small-2507", "mistralai-Mistral-Nemo-Instruct-2407",
     ],
 )  # fmt: skip
-def test_a_layout_holds_for_conversations_that_it_was_not_learnt_from(name):
+def test_a_prompt_format_holds_for_conversations_that_it_was_not_learnt_from(name):
     jinja = Jinja({"default": templates.text_of(name)}, TOKENS)
     form, compared = derive(jinja, toggles_thinking=True), []
 
     @given(SCRIPTS, st.booleans())
+    @example(("", [], "uctbt"), False)  # text and a call, after a tool's result
     def compare(parts, think):
         script = parts[0] + "".join(map("".join, parts[1])) + parts[2]
         messages = scripted(script, lambda number, field: f"{field[:2]}{number:07}")
