@@ -13,7 +13,6 @@ from qconvert.adapters.record import with_record
 from qconvert.adapters.replace import replace_rows, replace_tensors
 from qconvert.adapters.tokens import match_tokens_to_rows
 from qconvert.adapters.trained_config import apply_trained_config, match_config_to_rows
-from qconvert.adapters.trainers import records
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import refusal
 from qconvert.core import views
@@ -67,7 +66,7 @@ def merge_adapters(
         adapter_folders=(*checkpoint.adapter_folders, *(adapter.folder for adapter in adapters)),
         adapter_labels=(*checkpoint.adapter_labels, *(adapter.label for adapter in adapters)),
         notes=(*checkpoint.notes, *model.notes),
-        trained_settings=(*checkpoint.trained_settings, *settings),
+        trained_keys=(*checkpoint.trained_keys, *settings),
     )
     for contents in surveys:
         merged = _with_contents(merged, contents)
@@ -76,10 +75,10 @@ def merge_adapters(
 
 def _with_contents(merged: Checkpoint, contents: Contents) -> Checkpoint:
     *others, own = contents.places
-    head = contents.value_head if contents.value_head and not records.is_ppo(contents) else None
+    head = contents.value_head
     if head and merged.adapter_value_head:
         raise refusal("adapter-conflict", "more than one adapter has a value head", "keep it in only one of them")
-    tokens = tuple(records.new_tokens(contents))
+    tokens = contents.new_tokens
     shorter, longer = sorted((merged.new_tokens, tokens), key=len)
     if longer[: len(shorter)] != shorter:
         hint = "merge only adapters that were trained with the same tokenizer"

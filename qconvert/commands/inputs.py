@@ -54,7 +54,7 @@ def open_inputs(
         raise refusal("usage", "`--weight` scales an adapter, and none was given", "add `--adapter`")
     adapters = [open_adapter_at(place) for place in places]
     base = base or named_base(adapters)
-    if is_adapter(base.folder) and not is_model(base.names()):
+    if is_adapter(base.folder) and not is_model(base.files()):
         hint = "give it with `--adapter`, after any that it was trained on top of, and the whole model with `--base`"
         raise refusal("base-is-adapter", f"the base `{base.label}` is an adapter", hint)
     config = read_config(base.folder, base.label)
@@ -82,7 +82,7 @@ def _roles(model: Source | None, inputs: Inputs) -> tuple[Location | None, list[
         return base, adapters
     place = locate("." if model is None else model)
     # A folder that holds both is often a merge saved over its adapter, which must not be merged a second time.
-    if is_adapter(place.folder) and is_model(place.names()) and not base:
+    if is_adapter(place.folder) and is_model(place.files()) and not base:
         if adapters:
             return place, adapters
         message = f"`{place.label}` holds both a whole model and an adapter"

@@ -27,7 +27,7 @@ class Checkpoint:
     notes: tuple[str, ...] = ()  # lines for the closing summary
     # For each adapter's folder, the other folders of its run with their labels, the least specific first.
     run_folders: dict[Path, dict[Path, str]] = field(default_factory=dict)
-    trained_settings: tuple[str, ...] = ()  # the keys of `config` that training changed
+    trained_keys: tuple[str, ...] = ()  # the keys of `config` that training changed
     new_tokens: tuple[str, ...] = ()  # special tokens that training added, and that no tokenizer's files may list
     unused_pad: int | None = None  # a pad token that training added without a row
     adapter_value_head: Path | None = None

@@ -67,7 +67,7 @@ def _compare(
         raise refusal("logits-not-finite", "its logits hold NaN or infinity", "merge it as bf16")
     if expected is None:
         raise _Skipped("its logits against the trained model's: give `--adapter` or `--base`")
-    if expected.trained_settings or any(TRAINED_WEIGHTS.fullmatch(file.path.name) for file in expected.files):
+    if expected.trained_keys or any(TRAINED_WEIGHTS.fullmatch(file.path.name) for file in expected.files):
         raise _Skipped("its logits: PEFT does not load the config or weights saved beside the adapter")
     try:
         trained, untrained = _run_reference(expected, weights, four_bit, prompts)

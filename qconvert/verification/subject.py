@@ -152,9 +152,9 @@ def open_subject(source: Source) -> Subject:
                 raise refusal("ambiguous-input", message, f"name one, such as `{path / models[0]}`")
             return open_gguf(path / models[0])
     place = locate(source)
-    if is_adapter(place.folder) and not is_model(place.names()):
+    if is_adapter(place.folder) and not is_model(place.files()):
         return _open_adapter(place)
-    if CONFIG not in place.names() and not has_weights(place.names()):
+    if CONFIG not in place.files() and not has_weights(place.files()):
         hint = "give a model's or adapter's folder, a GGUF file, or a folder with a Modelfile"
         raise refusal("not-a-model", f"`{label}` holds no model, adapter, GGUF or Modelfile", hint)
     subject = open_folder(place)

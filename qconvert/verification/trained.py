@@ -27,7 +27,7 @@ _HINT = "convert the adapter again with qconvert, which carries these over"
 def check_trained(output: Checkpoint | Gguf, base: Checkpoint, expected: Checkpoint) -> Iterator[Problem]:
     """`expected` is `base` with its adapters."""
     if isinstance(output, Checkpoint):
-        keys = lacking_keys(output.config, expected.config, expected.trained_settings)
+        keys = lacking_keys(output.config, expected.config, expected.trained_keys)
         names = list(_lacking_files(output, expected))
     else:
         keys = _lacking_metadata(output, base, expected)
@@ -43,7 +43,7 @@ def check_trained(output: Checkpoint | Gguf, base: Checkpoint, expected: Checkpo
 
 def _lacking_metadata(output: Gguf, base: Checkpoint, expected: Checkpoint) -> list[str]:
     """The keys that training changed, where the file still has the base's value or another number."""
-    if not expected.trained_settings or gguf_guard.role(output) != "model":
+    if not expected.trained_keys or gguf_guard.role(output) != "model":
         return []
     before = mapping.language_model(base).metadata
     after = mapping.language_model(expected).metadata

@@ -119,7 +119,7 @@ def _unsloth(path: Path) -> Loading | None:
 def _saved_config(path: Path, place: Location, base_config: Mapping[str, Any]) -> Loading | None:
     """axolotl/train.py saves the loaded model's config, as many scripts do. An export's or the base's is no record."""
     config = read_json(path)
-    is_export = is_model(place.names()) and not is_adapter(place.folder)
+    is_export = is_model(place.files()) and not is_adapter(place.folder)
     if "model_type" not in config or config == base_config or is_export:
         return None
     experts: Experts = "linear" if str(config.get("transformers_version")).startswith("4.") else "float"

@@ -176,7 +176,7 @@ def plan_adapter(checkpoint: Checkpoint, outputs: Outputs, text_only: bool) -> G
         raise refusal("usage", f"`{checkpoint.label}` is a whole model", "`--adapter-only` needs an `--adapter`")
     refuse_value_head(checkpoint)
     pooled_serving.refuse_own_pooling(checkpoint)
-    trained = [key for key in checkpoint.trained_settings if not key.endswith("_token_id")]
+    trained = [key for key in checkpoint.trained_keys if not key.endswith("_token_id")]
     if lost := trained + list(checkpoint.new_tokens):
         message = f"training also changed {fold_names(lost)}, which a llama.cpp LoRA file cannot carry"
         raise refusal("adapter-only", message, "leave out `--adapter-only` to merge it into a model")

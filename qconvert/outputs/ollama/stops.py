@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from qconvert.formats.sentencepiece_file import CONTROL
-from qconvert.inputs.tokenizer.reading import token_ids
+from qconvert.inputs.tokenizer.token_ids import token_ids
 from qconvert.models.family import Quirk
 from qconvert.outputs.gguf.keys import TOKENS, has_quirk
 from qconvert.outputs.gguf.repairs import ids_of_type
