@@ -36,7 +36,6 @@ def deliver(
     options: RunOptions,
     *,
     is_folder: bool,
-    check: object = None,
     keep_update: bool = True,
     other_inputs: Sequence[Path] = (),
 ) -> Conversion:

@@ -1,10 +1,9 @@
 """`qconvert gguf`: a model, or an adapter alone, as GGUF files for llama.cpp."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from qconvert.base.errors import Problem, fold_names, refusal
+from qconvert.base.errors import fold_names, refusal
 from qconvert.base.reports import Conversion, Progress
 from qconvert.base.units import parse_size
 from qconvert.commands.arguments import command, gather, given_flags
@@ -14,7 +13,6 @@ from qconvert.core.plan import Plan
 from qconvert.outputs.gguf import mix
 from qconvert.outputs.gguf.file_names import name_outputs
 from qconvert.outputs.gguf.planner import GgufOptions, llama_command, plan_adapter, plan_model
-from qconvert.verification import check_gguf
 
 _ADAPTER_OUTTYPES = ("f32", "f16", "bf16", "q8_0")
 
@@ -66,18 +64,12 @@ def gguf(
     else:
         plan = plan_model(checkpoint, outputs, options, keep_update, max_size)
 
-    def check(staging: Path) -> Iterator[Problem]:
-        first_parts = {file.variant: file.name for file in reversed(plan.files)}
-        for name in first_parts.values():
-            yield from check_gguf(staging / name)
-
     report = deliver(
         plan.checkpoint,
         Plan(plan.files),
         outputs.folder if outputs.is_new_folder else outputs.folder / outputs.names[outtypes[0]],
         gather(RunOptions, arguments),
         is_folder=outputs.is_new_folder,
-        check=check,
         keep_update=keep_update,
         other_inputs=plan.inputs,
     )

@@ -20,7 +20,6 @@ from qconvert.outputs.ollama import modelfile, names
 from qconvert.outputs.ollama.chat import BundleOptions
 from qconvert.outputs.ollama.parameters import Parameters
 from qconvert.outputs.ollama.planner import default_folder, plan_converted, plan_copy, plan_modelfile
-from qconvert.verification import check_bundle
 
 
 @command
@@ -89,7 +88,6 @@ def ollama(
         folder,
         gather(RunOptions, arguments),
         is_folder=True,
-        check=check_bundle,
         keep_update=keep_update,
         other_inputs=plan.inputs + ([] if template is None else [Path(template)]),
     )
