@@ -21,7 +21,8 @@ from qconvert.inputs.packings.simulated import cast
 from qconvert.models.loading import open_checkpoint
 
 _ONCE = 1.2  # weights that sum to no more are an average
-_TENSORS, _WEIGHTS = 8, 1 << 17  # the sample that compares two bases
+_TENSORS = 8  # two bases are compared on so many tensors,
+_WEIGHTS = 1 << 17  # and so many values of each
 _ORIGINAL = "give the original base with `--base`, or convert the merged folder without `--adapter`"
 
 
@@ -31,6 +32,9 @@ class _Repeat:
     cause: str
     hint: str
     is_certain: bool = True
+
+
+_ABSENT = _Repeat(weight=0.0, cause="", hint="", is_certain=False)
 
 
 def refuse_repeats(
@@ -58,24 +62,20 @@ def _among_adapters(adapter: Adapter, earlier: Sequence[tuple[Adapter, float]]) 
     hint = "give only the later one, or average them with weights that sum to 1"
     for other, weight in earlier:
         pair = f"`{other.label}` and `{adapter.label}`"
-        likeness = _overlap(adapter, other)
+        likeness = sketch.overlap(sketch.sketch(adapter), sketch.sketch(other))
         signed = np.sign(likeness.cosine) * weight
         if _is_one_run(adapter.folder, other.folder):
             yield _Repeat(weight, f"{pair} are checkpoints of the same run", hint)
-        elif likeness.is_alike and (sketch.continues(adapter, other) or sketch.continues(other, adapter)):
+        elif sketch.is_one_update(adapter, other):
             yield _Repeat(signed, f"{pair} share an update, as when one continues the other's training", hint)
         elif likeness.is_alike:
             yield _Repeat(signed, f"the updates of {pair} are alike", hint, is_certain=False)
 
 
-def _overlap(first: Adapter, second: Adapter) -> sketch.Overlap:
-    return sketch.overlap(sketch.sketch(first), sketch.sketch(second))
-
-
 def _is_one_run(first: Path, second: Path) -> bool:
     """Two numbered checkpoints of a run, or one and the run's final adapter."""
-    first, second = first.resolve(), second.resolve()
-    runs = [run_folder(path) if re.fullmatch(r"checkpoint-\d+", path.name) else path for path in (first, second)]
+    folders = (first.resolve(), second.resolve())
+    runs = [folder.parent if re.fullmatch(r"checkpoint-\d+", folder.name) else folder for folder in folders]
     return runs[0] == runs[1]
 
 
@@ -120,16 +120,15 @@ def _sign_of_merge(adapter: Adapter, place: Location) -> str | None:
         return "is named as the adapter's merge"
     if is_adapter(folder):  # torchtune/training/checkpointing: an `epoch_N` folder has both
         with suppress(Refusal):
-            if folder == own or _overlap(adapter, open_adapter_at(place)).is_alike:
+            if folder == own or sketch.is_one_update(adapter, open_adapter_at(place)):
                 return "holds both a whole model and an adapter"
     return None
 
 
 def _in_values(adapter: Adapter, base: Checkpoint, original: Path) -> _Repeat | None:
     """How much of the adapter's update `base` has more than `original`, on a sample. None if that cannot be told."""
-    absent = _Repeat(0.0, "", "", is_certain=False)
     if base.folder.samefile(original):
-        return absent
+        return _ABSENT
     try:
         merged = merge_adapters(open_checkpoint(original, str(adapter.base)), [adapter]).tensors
     except Refusal:
@@ -166,4 +165,4 @@ def _in_values(adapter: Adapter, base: Checkpoint, original: Path) -> _Repeat | 
     # In the 16-bit sibling of a packed base, the update lies under the far larger error of packing.
     if is_whole and any(part.base.packing for part in parts.values()):
         return _Repeat(share, cause, _ORIGINAL)
-    return absent if abs(share) < 0.05 + 3 * noise else None
+    return _ABSENT if abs(share) < 0.05 + 3 * noise else None

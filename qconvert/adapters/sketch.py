@@ -43,22 +43,22 @@ class Overlap(NamedTuple):
 
 
 def sketch(adapter: Adapter) -> Sample:
-    """Entries of the update, from matrices spread over the adapter's."""
+    """Entries of the update."""
     updates = _updates(adapter)
-    chosen = spread(sorted(updates), _MATRICES)
     values = np.zeros(_VALUES)
-    for number, module in enumerate(chosen):
-        places = np.arange(number, _VALUES, len(chosen))
-        values[places] = _entries(updates[module], places + _offset(module))
+    for number, (module, factors) in enumerate(updates.items()):
+        places = np.arange(number, _VALUES, len(updates))
+        values[places] = _entries(factors, places + _offset(module))
     return values if np.isfinite(values).all() else np.zeros(_VALUES)
 
 
 def _updates(adapter: Adapter) -> dict[str, Factors]:
+    """Of a few modules, spread over the adapter's."""
     updates = {lora.module: lora.factors for lora in adapter.edits.loras}
     for lora in adapter.edits.parameter_loras:
         if len(lora.a.shape) == len(lora.b.shape) == 2 and lora.b.width == lora.a.rows:
             updates[f"{lora.module}.{lora.depth}"] = product(lora.b, lora.a)  # the sum over the experts
-    return updates
+    return {module: updates[module] for module in spread(sorted(updates), _MATRICES)}
 
 
 def spread(items: Sequence[Item], count: int) -> list[Item]:
@@ -92,11 +92,16 @@ def overlap(first: Sample, second: Sample) -> Overlap:
     return Overlap(cosine=shared / math.sqrt(smaller * larger), held=abs(shared) / smaller)
 
 
-def continues(later: Adapter, earlier: Adapter) -> bool:
+def is_one_update(first: Adapter, second: Adapter) -> bool:
+    """Whether either continues the other's training."""
+    is_alike = overlap(sketch(first), sketch(second)).is_alike
+    return is_alike and (_continues(first, second) or _continues(second, first))
+
+
+def _continues(later: Adapter, earlier: Adapter) -> bool:
     """Whether `later` holds even the weakest direction of `earlier`'s update, in which separate runs differ most."""
     shares = []
-    pairs = zip(*(spread(sorted(_updates(adapter).items()), _MATRICES) for adapter in (later, earlier)), strict=False)
-    for (_, new), (_, old) in pairs:
+    for new, old in zip(_updates(later).values(), _updates(earlier).values(), strict=False):
         if new.shape == old.shape and 0 < old.rms < math.inf:
             directions, sizes, _ = np.linalg.svd(old.left(0), full_matrices=False)
             weakest = directions[:, sizes > 1e-3 * sizes[0]][:, -1]

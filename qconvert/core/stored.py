@@ -34,7 +34,8 @@ class InputFile:
         weakref.finalize(self, self._file.close)
         self._lock = threading.Lock()
         status = os.fstat(self._file.fileno())
-        self.size, self.modified = status.st_size, status.st_mtime_ns
+        self.size = status.st_size
+        self.modified = status.st_mtime_ns
         self._is_sparse = hasattr(status, "st_blocks") and 512 * status.st_blocks < self.size / 2
 
     def read_into(self, offset: int, out: Bytes) -> None:
@@ -51,7 +52,8 @@ class InputFile:
                 raise self._unreadable(error) from error
             if not count:
                 raise self._changed()
-            offset, rest = offset + count, rest[count:]
+            offset += count
+            rest = rest[count:]
 
     def read(self, offset: int, size: int) -> bytes:
         out = np.empty(size, np.uint8)

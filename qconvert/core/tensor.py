@@ -51,7 +51,8 @@ class Tensor(ABC):
         return False
 
     def read(self, start: int = 0, stop: int | None = None) -> Floats:
-        out = np.empty(((self.rows if stop is None else stop) - start, self.width), np.float32)
+        stop = self.rows if stop is None else stop
+        out = np.empty((stop - start, self.width), np.float32)
         self.read_into(start, out)
         return out
 
@@ -78,7 +79,8 @@ class Tensor(ABC):
         """The row ranges of the tiles, `joined` at a time. They stay inside one expert of a stack."""
         if not self.size:
             return
-        span, step = self._span(), self.tile_rows(weights) * joined
+        span = self._span()
+        step = self.tile_rows(weights) * joined
         for first in range(0, self.rows, span):
             for start in range(first, first + span, step):
                 yield start, min(start + step, first + span)

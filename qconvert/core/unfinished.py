@@ -6,6 +6,7 @@ A download stops at any byte, so its zeros nearly always begin or end in the mid
 """
 
 import bisect
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -101,7 +102,8 @@ class GapFinder:
 
     def find(self, read: Read) -> Gap | None:
         """The first run of zeros, among those met since the last call, that no model would have."""
-        spots, self._spots = sorted(self._spots), set()
+        spots = sorted(self._spots)
+        self._spots = set()
         end = self._begin
         for spot in spots:
             if end <= spot < self._end:
@@ -120,10 +122,10 @@ class GapFinder:
         if not spans:
             return []
         if begin == self._begin and is_tail:
-            is_damage = _wipes_matrices(spans, begin, 4)
+            is_damage = _wipes_matrices(spans, begin, least=4)
         elif is_tail:
-            is_damage = _cuts_a_row(read, spans[0], begin, -1)
-            is_damage = is_damage or (_wipes_matrices(spans, begin, 2) and not self.is_blank(read))
+            is_damage = _cuts_a_row(read, spans[0], begin, side=-1)
+            is_damage = is_damage or (_wipes_matrices(spans, begin, least=2) and not self.is_blank(read))
         else:
             # Within a row or two, it may be a block of a block-sparse or block-diagonal matrix.
             edges = ((spans[0], begin, -1), (spans[-1], end, 1))
@@ -150,7 +152,8 @@ def _pieces(read: Read, start: int, limit: int) -> Iterator[Bytes]:
         stop = min(start + size, limit) if start < limit else max(start - size, limit)
         data = np.frombuffer(read(min(start, stop), abs(stop - start)), np.uint8)
         yield data if start < stop else data[::-1]
-        start, size = stop, min(2 * size, _LONGEST_READ)
+        start = stop
+        size = min(2 * size, _LONGEST_READ)
 
 
 def _wipes_matrices(spans: Sequence[Span], begin: int, least: int) -> bool:
@@ -167,8 +170,9 @@ def _cuts_a_row(read: Read, span: Span, edge: int, side: int) -> bool:
     size = span.value_bytes
     width = span.row_bytes // size
     # The values between the edge and the tensor's end on that side. One that is only partly zero is among them.
-    outer, reach = (span.begin, edge - span.begin) if side < 0 else (span.end, span.end - edge)
-    count = -(-reach // size)
+    outer = span.begin if side < 0 else span.end
+    reach = side * (outer - edge)
+    count = math.ceil(reach / size)
     if not width or count <= 0 or reach >= span.end - span.begin:
         return False
     kept = count % width  # of the row that holds the edge

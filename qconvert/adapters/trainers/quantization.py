@@ -129,7 +129,10 @@ def _saved_config(path: Path, place: Location, base_config: Mapping[str, Any]) -
 def _transformers(config: Mapping[str, Any], path: Path, dtype: str | None, experts: Experts) -> Loading:
     """A quantization config. The defaults are those of `BitsAndBytesConfig`."""
     if config.get("load_in_4bit", config.get("_load_in_4bit")):
-        quant_type = _quant_type(config.get("bnb_4bit_quant_type", "fp4"), path)
+        quant_type = config.get("bnb_4bit_quant_type", "fp4")
+        if quant_type not in ("nf4", "fp4"):
+            message = f"`{path}` gives the 4-bit type {quant_type!r}"
+            raise refusal("base-as-trained", message, "correct the file", expected="`nf4` or `fp4`")
         double_quant = bool(config.get("bnb_4bit_use_double_quant"))
         skip_modules = _modules(config.get("llm_int8_skip_modules"), path)
         return Loading(FourBit(quant_type, double_quant, skip_modules, dtype, experts))
@@ -170,15 +173,18 @@ def _llama_factory(arguments: Mapping[str, Any], path: Path) -> Loading | None:
     method = arguments.get("quantization_method") or "bnb"
     if method not in ("bnb", "bitsandbytes") or bits != "4":
         return _other(method, bits)
-    precisions = [
-        key for key in ("bf16", "pure_bf16", "fp16") if arguments.get(key, arguments.get("compute_type") == key)
-    ]
-    dtype = float_type(precisions[0].removeprefix("pure_")) if precisions else None
+    arguments = {str(arguments.get("compute_type")): True, **arguments}
+    dtype = "F16" if arguments.get("fp16") else None
+    if arguments.get("bf16") or arguments.get("pure_bf16"):
+        dtype = "BF16"
     if arguments.get("use_unsloth") or arguments.get("booster") == "unsloth":
         return Loading(replace(_UNSLOTH, dtype=dtype))
-    quant_type = _quant_type(arguments.get("quantization_type", "nf4"), path)
-    double_quant = bool(arguments.get("double_quantization", True))
-    return Loading(FourBit(quant_type, double_quant, dtype=dtype, experts=_experts_by_card(path.parent)))
+    config = {
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": arguments.get("quantization_type", "nf4"),
+        "bnb_4bit_use_double_quant": arguments.get("double_quantization", True),
+    }
+    return _transformers(config, path, dtype, _experts_by_card(path.parent))
 
 
 def _axolotl(arguments: Mapping[str, Any], path: Path) -> Loading | None:
@@ -227,13 +233,6 @@ def _other(method: object, bits: object) -> Loading:
     method = "bitsandbytes" if method == "bnb" else method
     is_8_bit = str(bits) in ("8", "float8") or "fp8" in str(method) or method == "eetq"
     return Loading(other=f"{bits}-bit {method}" if str(bits).isdecimal() else str(method), is_8_bit=is_8_bit)
-
-
-def _quant_type(value: object, path: Path) -> str:
-    if value not in ("nf4", "fp4"):
-        message = f"`{path}` gives the 4-bit type {value!r}"
-        raise refusal("base-as-trained", message, "correct the file", expected="`nf4` or `fp4`")
-    return str(value)
 
 
 def _modules(value: object, path: Path) -> tuple[str, ...] | None:

@@ -62,9 +62,8 @@ def _table(stored: dict[str, Stored], name: str, key: str, size: int, dtypes: Se
     """Claim a companion of `size` values, in any shape."""
     tensor = claim(stored, name, key, NUMPY_TYPES)
     if tensor.size != size or tensor.dtype not in dtypes:
-        raise damaged(
-            name, f"does not fit `{key}`", f"{size} values of {dtypes[0]}", f"{tensor.size} of {tensor.dtype}"
-        )
+        found = f"{tensor.size} of {tensor.dtype}"
+        raise damaged(name, f"does not fit `{key}`", f"{size} values of {dtypes[0]}", found)
     return tensor
 
 
@@ -83,14 +82,16 @@ class _FourBit(Tensor):
 
         self.packing = FOUR_BIT[field("quant_type", lambda value: value == levels and value in FOUR_BIT)]
         shape = field("shape", _is_shape)
-        super().__init__(shape, str(float_type(field("dtype", lambda value: float_type(str(value))))))
+        torch_dtype = field("dtype", lambda value: float_type(str(value)))
+        super().__init__(shape, str(float_type(torch_dtype)))
         limits.require_within(self.width, limits.ROW, f"the row length of `{name}`")
         self._block: int = field("blocksize", _is_block_size)
         blocks = ceil_div(self.size, self._block)
 
         self._codes = claim(stored, name, name, NUMPY_TYPES)
-        if not 0 <= self._codes.nbytes - (self.size + 1) // 2 < 4:  # wider storage types are padded
-            wanted = f"{(self.size + 1) // 2} bytes for {show_shape(shape)}"
+        code_bytes = ceil_div(self.size, 2)
+        if not 0 <= self._codes.nbytes - code_bytes < 4:  # wider storage types are padded
+            wanted = f"{code_bytes} bytes for {show_shape(shape)}"
             raise damaged(name, "does not have the size that its state gives", wanted, self._codes.nbytes)
         self._tables = [_table(stored, name, name + ".quant_map", 16)]
         self._nested_block = 0
