@@ -12,7 +12,7 @@ from qconvert.commands.inputs import Inputs, Source, open_model
 from qconvert.core.plan import Plan
 from qconvert.outputs.gguf import mix
 from qconvert.outputs.gguf.file_names import name_outputs
-from qconvert.outputs.gguf.planner import GgufOptions, llama_command, plan_adapter, plan_model
+from qconvert.outputs.gguf.planner import GgufOptions, plan_adapter, plan_model, serving_command
 
 _ADAPTER_OUTTYPES = ("f32", "f16", "bf16", "q8_0")
 
@@ -79,7 +79,7 @@ def gguf(
         notes=report.notes + plan.notes,
         tokenizer_from=plan.tokenizer_from,
         template_from=plan.template_from,
-        next_steps=[] if dry_run else [llama_command(plan, outputs.folder)],
+        next_steps=[] if dry_run else [serving_command(plan, outputs.folder)],
     )
 
 

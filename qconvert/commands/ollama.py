@@ -14,7 +14,7 @@ from qconvert.commands.inputs import Inputs, Source, open_model
 from qconvert.core.plan import Plan
 from qconvert.formats.gguf_reader import is_gguf
 from qconvert.outputs.gguf import mix
-from qconvert.outputs.gguf.planner import GgufOptions, llama_command
+from qconvert.outputs.gguf.planner import GgufOptions, serving_command
 from qconvert.outputs.gguf.pooled_serving import is_reranker
 from qconvert.outputs.ollama import modelfile, names
 from qconvert.outputs.ollama.chat import BundleOptions
@@ -95,7 +95,7 @@ def ollama(
     run = ["ollama", "run", name] if chat else ["ollama", "run", name, "some text"]  # which prints its vector
     steps = [
         shlex.join(["ollama", "create", name, "-f", str(folder / modelfile.NAME)]),
-        llama_command(plan, folder) if is_reranker(plan.metadata) else shlex.join(run),
+        serving_command(plan, folder) if is_reranker(plan.metadata) else shlex.join(run),
     ]
     if server and not dry_run:
         server.create(name, folder, commands, hint=f"the bundle is written; to try again, run `{steps.pop(0)}`")

@@ -395,5 +395,17 @@ def test_create_refuses_an_embedding_gguf_only_where_that_release_would_pool_it_
     mock.answers["version"] = (200, '{"version": "0.24.0"}')
     with pytest.raises(Refusal, match="pools every `llama` model by its last token"):
         qconvert.ollama(by_mean, create="vectors", dry_run=True)
-    bert = with_metadata(tmp_path, plain, {"general.architecture": "bert", "bert.pooling_type": 1})
+    keys = {f"bert.{key}": 1 for key in ("pooling_type", "block_count", "context_length", "embedding_length")}
+    bert = with_metadata(tmp_path, plain, {"general.architecture": "bert", **keys})
     assert qconvert.ollama(bert, create="vectors", dry_run=True).warnings == []
+
+
+def test_create_converts_any_embedding_model_for_a_release_that_runs_llama_server(mock, tmp_path):
+    folder = shutil.copytree(tiny.model("llama").float, tmp_path / "embedder")
+    (folder / "Pooling").mkdir()
+    (folder / "Pooling" / "config.json").write_text('{"pooling_mode": "mean"}')
+    module = {"idx": 0, "name": "0", "path": "Pooling", "type": "sentence_transformers.models.Pooling"}
+    (folder / "modules.json").write_text(json.dumps([module]))
+    report, _ = bundle(tmp_path, folder, create="vectors")
+    assert read_gguf(Path(report.output) / "model.gguf").metadata["llama.pooling_type"] == 1
+    assert report.warnings == [] and b'"vectors"' in mock.received["create"]

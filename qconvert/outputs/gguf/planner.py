@@ -202,7 +202,7 @@ def plan_adapter(checkpoint: Checkpoint, outputs: Outputs, text_only: bool) -> G
     return plan
 
 
-def llama_command(plan: GgufPlan, folder: Path) -> str:
+def serving_command(plan: GgufPlan, folder: Path) -> str:
     """Runs the first model in `folder`. llama.cpp finds its other parts itself."""
     path = str(folder / plan.files[0].name)
     command = ["llama-cli", "-m", path]

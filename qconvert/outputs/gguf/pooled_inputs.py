@@ -7,7 +7,7 @@ tokenizer frame it, or renders the chat template with the prompt as the system m
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from qconvert.core.checkpoint import Checkpoint
@@ -30,8 +30,8 @@ class Frame:
     """The ids that a tokenizer adds to one text, or to a pair."""
 
     before: list[int]
-    between: list[int]
     after: list[int]
+    between: list[int] = field(default_factory=list)
 
 
 def input_fields(checkpoint: Checkpoint, tokenizer: Tokenizer, warnings: list[str]) -> dict[str, Any]:
@@ -142,12 +142,12 @@ def _split_off_frame(tokenizer: Tokenizer, forms: dict[str, str]) -> tuple[Frame
             after = [index]
             forms = {name: form.removesuffix(token.text) for name, form in forms.items()}
             break
-    return Frame(before, [], after), forms
+    return Frame(before, after), forms
 
 
 def _plain_frame(task: Task, tokenizer: Tokenizer, warnings: list[str]) -> Frame:
     if _processing(task, "text").values.get("add_special_tokens") is False:
-        return Frame([], [], [])
+        return Frame([], [])
     frame = _text_frame(tokenizer)
     if frame.after or tokenizer.eos_id is None:
         return frame
@@ -188,11 +188,10 @@ def _warn_of_forms(task: Task, forms: dict[str, str], warnings: list[str]) -> No
 
 def _text_frame(tokenizer: Tokenizer) -> Frame:
     if tokenizer.pipeline and tokenizer.pipeline.frame:
-        before, after = tokenizer.pipeline.frame
-        return Frame(before, [], after)
+        return Frame(*tokenizer.pipeline.frame)
     before = [tokenizer.bos_id] if tokenizer.add_bos and tokenizer.bos_id is not None else []
     after = [tokenizer.eos_id] if tokenizer.add_eos and tokenizer.eos_id is not None else []
-    return Frame(before, [], after)
+    return Frame(before, after)
 
 
 def _pair_frame(tokenizer: Tokenizer) -> Frame:
@@ -210,9 +209,9 @@ def _pair_frame(tokenizer: Tokenizer) -> Frame:
                         case {"SpecialToken": {"id": str(name)}} if isinstance(specials.get(name), dict):
                             gaps[-1] += [index for index in specials[name].get("ids") or () if type(index) is int]
                 if len(gaps) == 3:
-                    return Frame(*gaps)
+                    return Frame(before=gaps[0], between=gaps[1], after=gaps[2])
     single = _text_frame(tokenizer)
-    return Frame(single.before, single.after + single.before, single.after)
+    return replace(single, between=single.after + single.before)
 
 
 def _frame_fields(frame: Frame) -> dict[str, Any]:
@@ -228,4 +227,4 @@ def _frame_fields(frame: Frame) -> dict[str, Any]:
 def _rerank_fields(template: str) -> dict[str, Any]:
     """llama-server adds no token to this template's text."""
     fields = {"tokenizer.chat_template.rerank": template, "tokenizer.chat_templates": ["rerank"]}
-    return _frame_fields(Frame([], [], [])) | fields
+    return _frame_fields(Frame([], [])) | fields

@@ -23,7 +23,7 @@ def is_reranker(metadata: Mapping[str, Any]) -> bool:
 
 
 def framing_keys(checkpoint: Checkpoint, metadata: Mapping[str, Any], tokenizer: Tokenizer) -> dict[str, Any]:
-    """The keys that override the tokenizer's, such as an embedding model's end token. None for a chat model."""
+    """The keys that override the tokenizer's, such as an embedding model's end token. Empty for a chat model."""
     task = read_task(checkpoint)
     if task is None:
         _warn_of_unknown_pooling(checkpoint)

@@ -19,11 +19,12 @@ def check(adapters: dict[str, Path], architecture: object, has_projector: bool) 
     """`adapters` are the lines' values with their paths, in order. `architecture` is the base's, if that is a GGUF."""
     for number, (value, path) in enumerate(adapters.items(), 1):
         line = f"`ADAPTER {value}`"
+        files = sorted(path.glob("*.gguf")) if path.is_dir() else [path]
         if number < len(adapters):
             yield _fault(f"{line} is ignored: Ollama takes only the last such line", "the model lacks that training")
         elif path.is_dir() and any(any(path.glob(pattern)) for pattern in _SAFETENSORS):
             yield _converted(line, path, architecture)
-        elif len(files := sorted(path.glob("*.gguf")) if path.is_dir() else [path]) == 1 and is_gguf(files[0]):
+        elif len(files) == 1 and is_gguf(files[0]):
             yield from _loaded(line, files[0], architecture, has_projector)
         elif path.is_dir():
             message = f"{line} holds no adapter that Ollama finds: it looks for `model*.safetensors` or one GGUF"
@@ -38,9 +39,8 @@ def _converted(line: str, folder: Path, architecture: object) -> Problem:
         return _fault(f"{line} has no `adapter_config.json`", "open adapter_config.json: no such file or directory")
     convertible = [name for name in registry.ARCHITECTURES if registry.has_quirk(name, Quirk.OLLAMA_CONVERTS_ADAPTERS)]
     if architecture is not None and architecture not in convertible:
-        return _fault(
-            f"{line} is safetensors, which Ollama cannot convert for `{architecture}`", "unsupported architecture"
-        )
+        message = f"{line} is safetensors, which Ollama cannot convert for `{architecture}`"
+        return _fault(message, "unsupported architecture")
     message = (
         f"{line} is left to Ollama's converter, which takes only {' and '.join(convertible)} bases, "
         "and of the adapter's settings only its alpha"

@@ -48,11 +48,11 @@ def read_bundle(path: Path) -> Bundle:
         bundle.problems += refused.problems
     for keyword in ("FROM", "ADAPTER"):
         for value in dict.fromkeys(bundle.values(keyword)):
-            if os.path.exists(source := path.parent / os.path.expanduser(value)):
-                if keyword == "FROM":
-                    bundle.sources.append(source)
-                else:
-                    bundle.adapters[value] = source
+            source = path.parent / os.path.expanduser(value)
+            if os.path.exists(source) and keyword == "FROM":
+                bundle.sources.append(source)
+            elif os.path.exists(source):
+                bundle.adapters[value] = source
             elif keyword == "FROM" and not _PATH.search(value):
                 bundle.named_models.append(value)
             else:

@@ -92,7 +92,8 @@ def plan_copy(
         chat = choose(templates, asked, existing.prompt_tokens(metadata), metadata[ARCHITECTURE])
         chat = replace(chat, stops=chat.stops + existing.stops(metadata), generation=existing.generation(metadata))
         plan.notes += existing.set_templates(metadata, chat.embed(templates))
-    plan.notes += _repair(plan, chat, asked) + existing.drop_draft_layer(metadata, plan.tensors)
+    plan.notes += _repair(plan, chat, asked)
+    plan.notes += existing.drop_draft_layer(metadata, plan.tensors)
     entries = [Entry(name, tensor, tensor.dtype) for name, tensor in plan.tensors.items()]
     plan.files = [weight_file(_MODEL, entries, metadata.encoded, variant=own_outtype or "copy")]
     return plan, chat
@@ -153,7 +154,8 @@ def _repair(plan: GgufPlan, chat: ChatSetup | None, asked: BundleOptions) -> lis
             _flag(Keys.Tokenizer.ADD_EOS, False, absent=False),
             (listed_stops, "the copy lists the tokens at which llama.cpp stops, so that Ollama does too"),
         ]
-    return apply_repairs(plan.metadata, repairs) + positions.keep_one_table(plan.metadata, plan.tensors, asked.num_ctx)
+    notes = apply_repairs(plan.metadata, repairs)
+    return notes + positions.keep_one_table(plan.metadata, plan.tensors, asked.num_ctx)
 
 
 def _flag(key: str, wanted: bool, absent: bool | None) -> Repair:
