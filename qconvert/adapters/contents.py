@@ -1,7 +1,6 @@
 """What training left beside an adapter's tensors, and in the other folders of its run."""
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,10 +12,9 @@ from qconvert.adapters.lora_config import LoraConfig
 from qconvert.adapters.record import KEY as MERGE_RECORD
 from qconvert.adapters.trainers import files as known
 from qconvert.adapters.trainers.records import Recipe, recipes_in
-from qconvert.adapters.unused_files import USE_WEIGHTS, has_same_values, is_whole_model, parameter_names, unused_files
+from qconvert.adapters.unused_files import unused_files
 from qconvert.base.errors import Problem, fold_names, refusal, refuse_errors
 from qconvert.core.stored import Stored
-from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import read_json
 from qconvert.inputs import value_head
 from qconvert.inputs.folder import is_model, read_tensors
@@ -25,9 +23,6 @@ from qconvert.inputs.tokenizer import files
 from qconvert.models.names import EMBEDDING_MODULES
 
 _MOST_PROBLEMS = 12
-# What PEFT, `torch.compile` and FSDP add to a parameter's name in memory.
-_WRAPPERS = re.compile(r"(?<![^.])(base_model\.model|base_layer|_orig_mod|_fsdp_wrapped_module)\.")
-_OF_THE_ADAPTER = re.compile(r"lora_|\.(modules_to_save|original_module|token_adapter)\.")
 
 
 @dataclass(frozen=True)
@@ -59,26 +54,6 @@ def survey(adapter: Adapter) -> Contents:
     contents = Contents(places, recipes, trained_files, head)
     _require_template(contents)
     return contents
-
-
-def refuse_trained_state(base: Mapping[str, Tensor], adapter: Adapter, contents: Contents) -> None:
-    """A state dict beside the adapter may hold, with the LoRA tensors, parameters that were trained in full."""
-    saved = {item.name for item in adapter.edits.saved}
-    for place in contents.places:
-        for name in sorted(filter(known.STATE_DICT.fullmatch, filter(place.has_file, place.files()))):
-            parameters = parameter_names(place, name)
-            if not any("lora_" in key for key in parameters) or all(map(_OF_THE_ADAPTER.search, parameters)):
-                continue
-            stored, _ = read_tensors(place.fetch(name))
-            state = {_WRAPPERS.sub("", key): stored[key] for key in stored if not _OF_THE_ADAPTER.search(key)}
-            if is_whole_model(parameters):  # it also has buffers, packed weights and a tied head's copy
-                state = {
-                    key: tensor for key, tensor in state.items() if key in base and tensor.shape == base[key].shape
-                }
-            frozen = {key for key in state.keys() & base.keys() if has_same_values(state[key], base[key])}
-            if trained := sorted(state.keys() - frozen - saved):
-                message = f"`{name}` in `{place.label}` holds weights that the adapter and the base lack"
-                raise refusal("unused-file", f"{message}: {fold_names(trained)}", USE_WEIGHTS)
 
 
 def with_trained_weights(adapter: Adapter, contents: Contents) -> Adapter:
@@ -137,7 +112,7 @@ def _places_around(own: Location) -> list[Location]:
         if known.CHECKPOINTS_FOLDER.fullmatch(run.name):
             above.append(own.at(run.parent))
         above.append(own.at(run))
-    if own.is_within or _is_run(parent) or _holds_the_rest(parent, own):
+    if _is_of_same_run(parent, own):
         above.append(parent)
     if own.folder.name == known.VERL_ADAPTER:
         above += [parent, parent.relative(known.VERL_CONFIGS)]
@@ -149,18 +124,16 @@ def _places_around(own: Location) -> list[Location]:
     return list(distinct.values())
 
 
-def _is_run(place: Location) -> bool:
-    has_checkpoints = any(map(is_checkpoint, (place.folder.name, *place.subfolders())))
-    return has_checkpoints or not place.files().isdisjoint(known.RUN_MARKERS)
-
-
-def _holds_the_rest(parent: Location, own: Location) -> bool:
-    """Scripts save `out/adapter/` beside a tokenizer or other weights. An adapter with a name of its own is alone."""
+def _is_of_same_run(parent: Location, own: Location) -> bool:
     names = parent.files()
-    if not known.ADAPTER_FOLDER.fullmatch(own.folder.name) or is_model(names):
-        return False
-    has_tokenizer = names & files.ALL_FILES or parent.subfolders() & set(known.TOKENIZER_FOLDERS)
-    return bool(has_tokenizer or names & set(value_head.FILES)) or any(map(known.TRAINED_WEIGHTS.fullmatch, names))
+    subfolders = parent.subfolders()
+    if own.is_within or names & set(known.RUN_MARKERS) or any(map(is_checkpoint, (parent.folder.name, *subfolders))):
+        return True
+    # Scripts save `out/adapter/` beside a tokenizer or other weights. An adapter with a name of its own is alone.
+    has_tokenizer = names & files.ALL_FILES or subfolders & set(known.TOKENIZER_FOLDERS)
+    has_weights = names & set(value_head.FILES) or any(map(known.TRAINED_WEIGHTS.fullmatch, names))
+    is_part = known.ADAPTER_FOLDER.fullmatch(own.folder.name) and (has_tokenizer or has_weights)
+    return bool(is_part) and not is_model(names)
 
 
 def _saved_tensors(path: Path, stored: Mapping[str, Stored], adapter: Adapter) -> list[Saved]:

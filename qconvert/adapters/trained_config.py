@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.contents import Contents, refuse_trained_state
+from qconvert.adapters.contents import Contents
 from qconvert.adapters.embeddings import unsaved_tokens
 from qconvert.adapters.trainers import context
 from qconvert.adapters.trainers.records import Recipe
+from qconvert.adapters.unused_files import refuse_trained_state
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.checkpoint import text_config
@@ -43,7 +44,7 @@ def apply_trained_config(model: WorkingCopy, base: Path, surveyed: Sequence[tupl
     original = copy.deepcopy(model.config)
     changes: dict[str, Any] = {}
     for adapter, contents in surveyed:
-        refuse_trained_state(model.tensors, adapter, contents)
+        refuse_trained_state(model, contents.places, adapter)
         trained = copy.deepcopy(original)
         _apply(trained, base, adapter, contents)
         own = dict(_differences(original, trained))

@@ -3,17 +3,15 @@
 A model's own weights, and any file that matters only by its name, are not among them.
 """
 
-import re
 from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
 from qconvert.base.errors import Refusal
 from qconvert.inputs import sentence_modules
-from qconvert.inputs.location import run_folder
 from qconvert.inputs.tokenizer import files
 
-_MODEL = (
+_SMALL_FILES = (
     "config.json", "adapter_config.json", "generation_config.json", "args.json", "sft_args.json",
     "model.safetensors.index.json", "pytorch_model.bin.index.json",
     "processor_config.json", "preprocessor_config.json", "*_preprocessor_config.json",
@@ -22,14 +20,7 @@ _MODEL = (
     sentence_modules.MODULES, sentence_modules.MODEL_CONFIG, sentence_modules.BACKBONE_CONFIG,
     *files.ALL_FILES,
 )  # fmt: skip
-_TRAINING_RECORDS = ("*.yaml", "*.yml")
-_EPOCH = re.compile(r"epoch_[0-9]+")  # torchtune saves its recipe in the folder above these
-
-
-def training_folders(adapter: Path) -> list[Path]:
-    """The adapter's folder, and its run's."""
-    run = adapter.parent if _EPOCH.fullmatch(adapter.name) else run_folder(adapter)
-    return [adapter, run] if run else [adapter]
+_RECIPES = ("*.yaml", "*.yml")
 
 
 def download_small_files(names: Collection[str], download: Callable[[str], Path], *, of_training: bool) -> None:
@@ -39,7 +30,7 @@ def download_small_files(names: Collection[str], download: Callable[[str], Path]
         matches = (name for pattern in patterns for name in names if PurePosixPath("/", name).match("/" + pattern))
         return {name: download(name) for name in sorted(matches)}
 
-    paths = take((*_MODEL, *_TRAINING_RECORDS) if of_training else _MODEL)
+    paths = take((*_SMALL_FILES, *_RECIPES) if of_training else _SMALL_FILES)
     # A custom architecture's code is copied to a merged folder. It is never run.
     if any(b'"auto_map"' in path.read_bytes() for name, path in paths.items() if name.endswith("config.json")):
         take(["*.py"])

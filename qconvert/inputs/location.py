@@ -34,12 +34,8 @@ class Location:
     notes: tuple[str, ...] = ()
     is_within: bool = False  # whether the user named the folder above
 
-    def names(self) -> set[str]:
-        """Of its files, whether downloaded yet or not."""
-        return {path.name for path in self.folder.glob("*")} | (self.repo.names if self.repo else set())
-
     def files(self) -> set[str]:
-        """The names of the files directly in it, without hidden ones."""
+        """The names of the files directly in it, whether downloaded yet or not, without hidden ones."""
         return {name for name in self._entries() if not name.endswith("/")}
 
     def has_file(self, name: str) -> bool:

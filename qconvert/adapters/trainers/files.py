@@ -26,6 +26,7 @@ HARMLESS_WEIGHTS = _any_of(
     # transformers' Trainer, accelerate's `save_state` and torchtune: state for resuming
     r"(training_args|user_content|recipe_state)\b.*",
     r"(.*[^a-z])?(optim|optimizer|scheduler|scaler|sampler|dataloader)[^a-z].*",
+    r"(rng_state|random_states)(_[0-9]+)?\.(pth|pkl)",
     # The same step as DeepSpeed and verl save it
     r".*mp_rank_[0-9]+_model_states\.pt",
     r"(model|extra_state)_world_size_[0-9]+_rank_[0-9]+\.pt",

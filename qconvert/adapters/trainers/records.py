@@ -6,15 +6,12 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from qconvert.adapters.adapter import Adapter
 from qconvert.base.errors import Refusal, refusal
 from qconvert.formats.json_file import open_input, read_json
 from qconvert.formats.yaml_file import parse_yaml
-
-if TYPE_CHECKING:
-    from qconvert.adapters.contents import Contents
 
 _TEXT_BYTES = 1 << 20
 _SWIFT_FILES = ("args.json", "sft_args.json")  # of ms-swift 3 and later, and of 2
@@ -60,16 +57,7 @@ def recipes_in(folder: Path, adapter: Adapter) -> list[Recipe]:
     """The one that the trainer saved there, or else those that people copied there and that fit the adapter."""
     if saved := _swift_arguments(folder) or _factory_arguments(folder) or _axolotl_card(folder / "README.md"):
         return [saved]
-    paths = [path for path in sorted(folder.glob("*.y*ml")) if os.path.isfile(path)]
-    return [recipe for path in paths if (recipe := _copied_recipe(path, adapter))]
-
-
-def new_tokens(contents: "Contents") -> tuple[str, ...]:
-    return contents.new_tokens
-
-
-def is_ppo(contents: "Contents") -> bool:
-    return False
+    return [recipe for path in sorted(folder.glob("*.y*ml")) if (recipe := _copied_recipe(path, adapter))]
 
 
 def is_stated(value: object) -> bool:
@@ -78,7 +66,9 @@ def is_stated(value: object) -> bool:
 
 
 def read_start(path: Path) -> str:
-    """The start of a file, in any encoding that an editor saves: the arguments themselves are ASCII."""
+    """The start of a file, if it exists, in any encoding that an editor saves: the arguments themselves are ASCII."""
+    if not os.path.isfile(path):
+        return ""
     file = open_input(path)
     data = file.read(0, min(file.size, _TEXT_BYTES))
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
@@ -107,9 +97,8 @@ def _swift_arguments(folder: Path) -> Recipe | None:
 
 
 def _factory_arguments(folder: Path) -> Recipe | None:
-    for name in _FACTORY_FILES:
-        path = folder / name
-        text = read_start(path) if os.path.isfile(path) else ""
+    for path in (folder / name for name in _FACTORY_FILES):
+        text = read_start(path)
         if _mentions(text, _FACTORY_KEYS):
             # The web form's own keys are such as `top.rope_scaling`. Its `eval.` keys are of another job.
             stated = _parse(text, path)
@@ -120,7 +109,7 @@ def _factory_arguments(folder: Path) -> Recipe | None:
 
 
 def _axolotl_card(path: Path) -> Recipe | None:
-    if os.path.isfile(path) and (section := _AXOLOTL_CARD.search(read_start(path))):
+    if section := _AXOLOTL_CARD.search(read_start(path)):
         with suppress(Refusal):  # people edit their model cards
             return Recipe("Axolotl", path, _parse(section[1], path))
     return None

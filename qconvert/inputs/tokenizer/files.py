@@ -12,7 +12,6 @@ from qconvert.formats.json_file import read_bytes
 CONFIG = "tokenizer_config.json"
 TEMPLATE = "chat_template.jinja"
 PROCESSOR_TEMPLATE = "chat_template.json"
-NAMED_TEMPLATES = "additional_chat_templates"
 SPECIAL_TOKENS = "special_tokens_map.json"
 ADDED_TOKENS = "added_tokens.json"
 TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")  # in configs of transformers 4, and of 5
@@ -26,7 +25,7 @@ VOCABULARY_PARTS = (
     "target_vocab.json", "tokenizer.model.v[0-9]*",
 )  # fmt: skip
 CONFIG_FILES = (CONFIG, SPECIAL_TOKENS, ADDED_TOKENS)
-TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, f"{NAMED_TEMPLATES}/*.jinja")
+TEMPLATE_FILES = (TEMPLATE, PROCESSOR_TEMPLATE, "additional_chat_templates/*.jinja")
 ALL_FILES = frozenset((*VOCABULARY_FILES, *VOCABULARY_PARTS, *CONFIG_FILES, *TEMPLATE_FILES))
 
 _PLAIN_NAMES = {"vocab.json", "vocab.txt"}  # scripts keep their labels under these too

@@ -131,8 +131,10 @@ def _read_model(path: Path) -> Vocabulary:
         "".join(merges).encode()
     except (TypeError, ValueError, KeyError) as error:
         raise malformed(path, "its tokens and merges are not all text") from error
-    flags = {flag: model.get(flag) is True for flag in ("byte_fallback", "ignore_merges")}
-    return Vocabulary(algorithm, _checked_ids(path, ids), merges, **flags)
+    byte_fallback = model.get("byte_fallback") is True
+    ignore_merges = model.get("ignore_merges") is True
+    ids = _checked_ids(path, ids)
+    return Vocabulary(algorithm, ids, merges, byte_fallback=byte_fallback, ignore_merges=ignore_merges)
 
 
 def _checked_ids(path: Path, ids: object) -> dict[str, int]:

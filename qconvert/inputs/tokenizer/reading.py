@@ -16,8 +16,6 @@ from qconvert.inputs.tokenizer.records import AddedToken, Tokenizer
 from qconvert.inputs.tokenizer.saved import SavedTokenizer, choose_tokenizer, named_tokens
 from qconvert.inputs.tokenizer.token_ids import check_stop_ids, token_ids
 
-__all__ = ["GENERATION_CONFIG", "token_ids"]
-
 GENERATION_CONFIG = "generation_config.json"
 
 
