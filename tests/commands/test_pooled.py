@@ -73,6 +73,8 @@ def write_modules(folder, modules, settings=None, backbone=None):
     write_json(folder / "sentence_bert_config.json", backbone or {})
     for name, config in modules.items():
         write_json(folder / places[name] / "config.json", config)
+        if name == "Dense":
+            torch.save({"linear.weight": torch.ones(2, 2)}, folder / places[name] / "pytorch_model.bin")
 
 
 def pools(mode, **others):
