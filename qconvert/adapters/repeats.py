@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from qconvert.adapters.adapter import Adapter, is_adapter, open_adapter_at
 from qconvert.adapters.merge import merge_adapters
 from qconvert.adapters.named_base import cached_base, local_bases
 from qconvert.base.errors import Refusal, refusal
-from qconvert.base.warning import warn
+from qconvert.base.warning import ConversionWarning, collecting_warnings, warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.inputs.location import Location, run_folder
 from qconvert.inputs.packings.simulated import cast
@@ -130,7 +131,10 @@ def _in_values(adapter: Adapter, base: Checkpoint, original: Path) -> _Repeat | 
     if base.folder.samefile(original):
         return _ABSENT
     try:
-        merged = merge_adapters(open_checkpoint(original, str(adapter.base)), [adapter]).tensors
+        # What this trial warns of is not true of the user's merge.
+        with collecting_warnings(), warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConversionWarning)
+            merged = merge_adapters(open_checkpoint(original, str(adapter.base)), [adapter]).tensors
     except Refusal:
         return None
     parts = {name: tensor.parts for name, tensor in merged.items() if tensor.parts and name in base.tensors}

@@ -191,6 +191,18 @@ def test_a_merge_by_another_tool_with_no_original(base, adapter):
         update(adapter, base=base)
 
 
+def test_the_comparison_with_the_named_base_gives_no_warnings_of_its_own():
+    expected = update("sft")
+    shutil.copytree("base", "short")
+    config = json.loads(Path("short/config.json").read_text())
+    Path("short/config.json").write_text(json.dumps(config | {"max_position_embeddings": 64}))
+    Path("sft/tokenizer_config.json").write_text(json.dumps({"model_max_length": 128}))
+    name_base("sft", "short")
+    with pytest.warns(ConversionWarning, match="RoPE"):
+        update("sft")
+    np.testing.assert_array_equal(update("sft", base="base"), expected)
+
+
 def test_an_adapter_saved_into_its_own_base_is_healthy():
     expected = update("sft")
     for source in ("base", "sft"):
