@@ -10,6 +10,7 @@ import numpy as np
 
 from qconvert.base.errors import Refusal, fold_names
 from qconvert.inputs.tokenizer import read_tokenizer
+from qconvert.models import rope
 from qconvert.outputs.gguf import mapping
 from qconvert.outputs.gguf.pooled_inputs import input_fields
 from qconvert.outputs.gguf.repairs import repaired
@@ -24,7 +25,6 @@ _INCIDENTAL = re.compile(
     r"|_name_or_path|_attn_implementation\w*|inference_mode)$|^(text_config\.)?eos_token_id$"
     r"|^(general\.(?!architecture)|quantize\.|split\.|qconvert\.)"
 )
-_OLD_ROPE = ("rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 _SHOWN = 60
 
 
@@ -91,22 +91,16 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
 
 
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in _with_one_rope(config).items():
+    # transformers 5 renamed the RoPE keys, and a config may hold both spellings.
+    if "rope_parameters" not in prefix and config.keys() & {"rope_parameters", "rope_theta"}:
+        layers = rope.read_rope(config)
+        parameters = layers[rope.FULL] if layers.keys() == {rope.FULL} else layers
+        config = {**config, **dict.fromkeys(rope.KEYS), "rope_parameters": parameters}
+    for key, value in config.items():
         if isinstance(value, dict):
             yield from _flatten(value, f"{prefix}{key}.")
         elif value is not None:  # null and absent mean the same
             yield prefix + key, value
-
-
-def _with_one_rope(config: Mapping[str, Any]) -> Mapping[str, Any]:
-    """transformers 5 renamed the RoPE keys, and a config may hold both spellings."""
-    if isinstance(config.get("rope_parameters"), dict):
-        return {key: value for key, value in config.items() if key not in _OLD_ROPE}
-    if "rope_theta" not in config or "rope_type" in config:  # nothing to rename, or this is the new section
-        return config
-    scaling = config.get("rope_scaling")
-    rope = {"rope_type": "default", "rope_theta": config["rope_theta"]} | (scaling if isinstance(scaling, dict) else {})
-    return {**config, "rope_parameters": rope, "rope_theta": None, "rope_scaling": None}
 
 
 def _differences(

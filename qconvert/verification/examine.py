@@ -3,7 +3,7 @@
 from qconvert.base.errors import fold_names
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.stored import Stored
-from qconvert.inputs.sentence_modules import MODULES
+from qconvert.inputs.sentence_modules import MODULES, module_files
 from qconvert.inputs.value_head import find_value_head
 from qconvert.models import anatomy
 from qconvert.models.registry import ARCHITECTURES
@@ -57,7 +57,7 @@ def _chats(subject: Subject) -> bool:
         return not is_pooled(subject.gguf.metadata)
     if subject.model:
         return read_task(subject.model) is None and not anatomy.is_headless(subject.model.config)
-    return subject.adapter is None or not (subject.adapter.folder / MODULES).exists()
+    return subject.adapter is None or MODULES not in module_files([subject.adapter.folder])
 
 
 def check_tokenizer(subject: Subject, quick: bool) -> None:
@@ -89,3 +89,6 @@ def check_values(subject: Subject, reading: Reading) -> None:
     if others := sorted({tensor.dtype for tensor in stored.values() if not can_scan(tensor.dtype)}):
         subject.skipped.append(f"the scales of {' and '.join(others)} tensors: they are not float16")
     subject.problems += scan(stored, reading)
+    for file in dict.fromkeys(tensor.file for tensor in stored.values()):
+        with subject.catching():
+            file.check_finished()  # by the zeros that the scan met

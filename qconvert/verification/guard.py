@@ -40,8 +40,8 @@ def as_planned(checkpoint: Checkpoint, plan: Plan) -> Iterator[Subject]:
         yield Subject(checkpoint.label, "model", model=model)
         return
     bundle = None
-    if bundle_guard.NAME in plan.side_files:
-        bundle = bundle_guard.Bundle(modelfile.parse(cast(bytes, plan.side_files[bundle_guard.NAME]).decode()))
+    if modelfile.NAME in plan.side_files:
+        bundle = bundle_guard.Bundle(modelfile.parse(cast(bytes, plan.side_files[modelfile.NAME]).decode()))
     for files in by_variant(plan).values():
         keys = {key: encode(key, value) for key, value in cast(GgufFile, files[0]).metadata.items()}
         yield Subject(checkpoint.label, "gguf", gguf=Gguf(Metadata(keys), _blank_tensors(files), ()), bundle=bundle)
@@ -51,8 +51,8 @@ def as_planned(checkpoint: Checkpoint, plan: Plan) -> Iterator[Subject]:
 def as_written(folder: Path, plan: Plan) -> list[Subject]:
     if CONFIG in plan.side_files:
         return [open_folder(folder)]
-    if bundle_guard.NAME in plan.side_files:
-        return [open_bundle(folder / bundle_guard.NAME, str(folder))]
+    if modelfile.NAME in plan.side_files:
+        return [open_bundle(folder / modelfile.NAME, str(folder))]
     return [open_gguf(folder / files[0].name) for files in by_variant(plan).values()]
 
 

@@ -49,7 +49,8 @@ def line_up(first: Model, second: Model) -> Pairing:
 def _pair_up(first: Mapping[str, Tensor], second: Mapping[str, Tensor]) -> Pairing:
     """By name, or else by the one name that differs only in the wrappers that transformers renames."""
     partners = {name: name for name in first if name in second}
-    left, right = (_by_bare_name([name for name in side if name not in partners]) for side in (first, second))
+    left = _by_bare_name([name for name in first if name not in partners])
+    right = _by_bare_name([name for name in second if name not in partners])
     partners |= {name: right[bare] for bare, name in left.items() if bare in right}
     taken = set(partners.values())
     return Pairing(

@@ -9,8 +9,7 @@ from qconvert.base.storage_types import BLOCK_TYPES, BlockType
 
 _GROUP = 32  # values that share a scale, in most types
 
-# As `BlockType.rms_error`, for bitsandbytes. Measured on SmolLM2.
-_NF4_ERROR = 0.0373
+_NF4_ERROR = 0.0373  # as `BlockType.rms_error`, measured on SmolLM2
 _OTHER_PACKING = 0.055  # FP4's and plain 4-bit integers'; the 8-bit ones lie under it
 
 # Any file may have passed through bf16, once as the base was unpacked and once as the merge was saved.

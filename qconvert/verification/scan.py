@@ -1,11 +1,11 @@
-"""Reading every stored value, to find NaN, infinity and the zeros of an unfinished download."""
+"""Reading every stored value, to find NaN and infinity."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from qconvert.base.dtypes import NUMPY_TYPES, block_layout
-from qconvert.base.errors import Problem, Refusal, fold_names
+from qconvert.base.errors import Problem, fold_names
 from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core.stored import Stored
 from qconvert.core.tensor import may_be_infinite
@@ -24,7 +24,7 @@ def can_scan(dtype: str) -> bool:
     return dtype in NUMPY_TYPES or dtype in _SCALES
 
 
-def scan(tensors: Mapping[str, Stored], reading: Reading) -> list[Problem]:
+def scan(tensors: Mapping[str, Stored], reading: Reading) -> Iterator[Problem]:
     """Integers are read too: that finds a bad sector."""
     spans: list[Span] = []
     for name, tensor in tensors.items():
@@ -34,21 +34,14 @@ def scan(tensors: Mapping[str, Stored], reading: Reading) -> list[Problem]:
     sizes = [end - begin for _, begin, end in spans]
     results = reading.map(lambda name, begin, end: _is_sound(tensors[name], name, begin, end), spans, sizes)
     faulty = dict.fromkeys(name for name, is_sound in results if not is_sound)
-    problems: list[Problem] = []
-    for file in dict.fromkeys(tensor.file for tensor in tensors.values()):
-        try:
-            file.check_finished()
-        except Refusal as refused:
-            problems += refused.problems
     if plain := [name for name in faulty if tensors[name].dtype in NUMPY_TYPES]:
         hint = "if they overflowed float16, write bf16 instead; if training diverged, use an earlier checkpoint"
         symptom = "probability tensor contains either `inf`, `nan` or element < 0"
-        problems.append(Problem("not-finite", f"NaN or infinity in {fold_names(plain)}", hint, symptom=symptom))
+        yield Problem("not-finite", f"NaN or infinity in {fold_names(plain)}", hint, symptom=symptom)
     if blocks := [name for name in faulty if tensors[name].dtype not in NUMPY_TYPES]:
         message = f"block scales are NaN or infinite in {fold_names(blocks)}"
         hint = "download it again, or verify the source folder and convert it with `qconvert gguf`"
-        problems.append(Problem("scale-not-finite", message, hint, symptom="ggml_validate_row_data: found nan value"))
-    return problems
+        yield Problem("scale-not-finite", message, hint, symptom="ggml_validate_row_data: found nan value")
 
 
 def _whole_blocks(size: int, dtype: str) -> int:

@@ -41,7 +41,7 @@ def judge(measures: Sequence[Measure], replaced: Collection[str]) -> tuple[Merge
     if not adapted.members:
         return None, rest
     checks = {problem.check for problem in rest}
-    update = [] if "wrong-base" in checks else list(_Update(adapted, "sibling-base" in checks).findings())
+    update = [] if "wrong-base" in checks else list(_UpdateJudge(adapted, "sibling-base" in checks).findings())
     if any(problem.check == "wiped-by-repacking" for problem in update):
         rest = []  # it is the cause of that too
     findings = sorted(update + rest, key=lambda problem: problem.severity != "error")
@@ -115,7 +115,7 @@ def _sibling(base_is_packed: bool, found: str) -> Problem:
     return Problem("sibling-base", message, hint, expected="weights equal to the base's", found=found)
 
 
-class _Update:
+class _UpdateJudge:
     """Judges update kept against the range that a right merge can show in each tensor's type."""
 
     def __init__(self, adapted: Pool, is_sibling: bool) -> None:

@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 
@@ -91,3 +94,19 @@ def test_adapters(tmp_path):
     assert [setting.key for setting in qconvert.diff(ADAPTER, other).settings] == ["lora_alpha"]
     with pytest.raises(qconvert.Refusal, match="only with another adapter"):
         qconvert.diff(BASE, ADAPTER)
+
+
+def test_the_two_spellings_of_rope_are_the_same_and_another_base_frequency_is_not(tmp_path):
+    newer = {"rope_parameters": {"rope_type": "linear", "factor": 2.0, "rope_theta": 1e4}}
+    older = {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 2.0}, "rope_theta": 1e4}
+    for name, keys in {"newer": newer, "older": older, "other": older | {"rope_theta": 5e5}}.items():
+        shutil.copytree(BASE, tmp_path / name)
+        config = json.loads((BASE / "config.json").read_text()) | {"rope_scaling": None} | keys
+        (tmp_path / name / "config.json").write_text(json.dumps(config))
+    assert qconvert.diff(tmp_path / "newer", tmp_path / "older").same
+    [difference] = qconvert.diff(tmp_path / "newer", tmp_path / "other").settings
+    assert (difference.key, difference.first, difference.second) == (
+        "rope_parameters.rope_theta",
+        "10000.0",
+        "500000.0",
+    )

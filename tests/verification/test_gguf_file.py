@@ -81,7 +81,7 @@ def test_every_scale_that_makes_the_decoder_give_nan_is_found(tmp_path, dtype):
     with np.errstate(all="ignore"):
         decoded = gguf.dequantize(blocks.view(np.uint8), kind)
     is_found = [
-        bool(scan({"a": Stored(file, at * size, (values,), dtype)}, Reading(threads=1))) for at in range(len(blocks))
+        any(scan({"a": Stored(file, at * size, (values,), dtype)}, Reading(threads=1))) for at in range(len(blocks))
     ]
     assert is_found == np.isnan(decoded).any(axis=1).tolist()
     assert any(is_found)

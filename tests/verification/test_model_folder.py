@@ -128,3 +128,19 @@ def test_an_adapter_is_checked_alone_and_against_a_base(folder, tmp_path):
     assert found(adapter) == ["not-finite"]
     weights.write_bytes(weights.read_bytes()[:-4])
     assert found(adapter) == ["truncated"]
+
+
+@pytest.mark.parametrize("name", ["2_Dense/model.safetensors", "value_head.safetensors"])
+@pytest.mark.parametrize("check", ["truncated", "unfinished-file"])
+def test_a_broken_file_beside_the_weights(folder, name, check):
+    if name.startswith("2_Dense"):
+        modules = [{"type": "sentence_transformers.models.Dense", "path": "2_Dense"}]
+        (folder / "modules.json").write_text(json.dumps(modules))
+        (folder / "2_Dense").mkdir()
+        (folder / "2_Dense/config.json").write_text("{}")
+    save_arrays(folder / name, {"linear.weight": np.random.default_rng(0).standard_normal((256, 256), np.float32)})
+    assert found(folder) == []
+    whole = (folder / name).read_bytes()
+    half = whole[: len(whole) // 2]
+    (folder / name).write_bytes(half if check == "truncated" else half.ljust(len(whole), b"\0"))
+    assert found(folder) == [check]

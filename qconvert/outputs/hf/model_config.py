@@ -28,7 +28,7 @@ def describe_output(config: dict[str, Any], checkpoint: Checkpoint, dtype: str) 
         family.amend_config(config)
 
 
-def _describe_weights(value: object, dtype_name: str, is_model: bool) -> None:
+def _describe_weights(value: object, dtype_name: str, *, is_model: bool) -> None:
     """At every depth, drop the packing and state the type. transformers 4.51 knows only `torch_dtype`."""
     if isinstance(value, dict):
         for key in _PACKING_KEYS:
@@ -36,7 +36,7 @@ def _describe_weights(value: object, dtype_name: str, is_model: bool) -> None:
         if is_model or "model_type" in value or "torch_dtype" in value:
             value |= {"dtype": dtype_name, "torch_dtype": dtype_name}
         for key, item in value.items():
-            _describe_weights(item, dtype_name, key in ("text_config", "vision_config", "audio_config"))
+            _describe_weights(item, dtype_name, is_model=key in ("text_config", "vision_config", "audio_config"))
     elif isinstance(value, list):
         for item in value:
             _describe_weights(item, dtype_name, is_model=False)

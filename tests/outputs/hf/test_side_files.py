@@ -222,3 +222,9 @@ def test_the_merge_is_recorded_and_survives_dequantize(adapter, tmp_path):
         assert "adapter" in file.metadata()["qconvert.merged"]
     with pytest.raises(qconvert.Refusal, match="already"):
         qconvert.merge(base=tmp_path / "again", adapters=[adapter], output=tmp_path / "twice")
+
+
+def test_a_list_of_modules_loses_its_byte_order_mark(adapter):
+    modules = [{"type": "sentence_transformers.models.Transformer", "path": ""}]
+    (adapter / "modules.json").write_text(json.dumps(modules), "utf-8-sig")
+    assert read(merged(adapter) / "modules.json") == modules
