@@ -17,7 +17,7 @@ from qconvert.base.errors import Problem, fold_names, refusal, refuse_errors
 from qconvert.core.stored import Stored
 from qconvert.formats.json_file import read_json
 from qconvert.inputs import value_head
-from qconvert.inputs.folder import is_model, read_tensors
+from qconvert.inputs.folder import CONFIG, is_model, read_tensors
 from qconvert.inputs.location import ADAPTER_CONFIG, Location, is_checkpoint, run_folder
 from qconvert.inputs.tokenizer import files
 from qconvert.models.names import EMBEDDING_MODULES
@@ -116,8 +116,11 @@ def _places_around(own: Location) -> list[Location]:
         above.append(parent)
     if own.folder.name == known.VERL_ADAPTER:
         above += [parent, parent.relative(known.VERL_CONFIGS)]
-    places = [inner for place in (*above, own) for inner in (*map(place.relative, known.TOKENIZER_FOLDERS), place)]
-    distinct = {place.folder.resolve(): place for place in places[:-1] if place.files()}
+    places: list[Location] = []
+    for place in above:
+        places += [*map(place.relative, known.TOKENIZER_FOLDERS), place]
+    places += map(own.relative, known.TOKENIZER_FOLDERS)
+    distinct = {place.folder.resolve(): place for place in places if place.files()}
     for place in distinct.values():
         if place.repo:
             place.repo.fetch_small_files(place.folder, of_training=True)
@@ -129,11 +132,11 @@ def _is_of_same_run(parent: Location, own: Location) -> bool:
     subfolders = parent.subfolders()
     if own.is_within or names & set(known.RUN_MARKERS) or any(map(is_checkpoint, (parent.folder.name, *subfolders))):
         return True
-    # Scripts save `out/adapter/` beside a tokenizer or other weights. An adapter with a name of its own is alone.
-    has_tokenizer = names & files.ALL_FILES or subfolders & set(known.TOKENIZER_FOLDERS)
-    has_weights = names & set(value_head.FILES) or any(map(known.TRAINED_WEIGHTS.fullmatch, names))
-    is_part = known.ADAPTER_FOLDER.fullmatch(own.folder.name) and (has_tokenizer or has_weights)
-    return bool(is_part) and not is_model(names)
+    # Scripts save `out/adapter/` beside the rest of the model. An adapter with a name of its own is alone.
+    if not known.ADAPTER_FOLDER.fullmatch(own.folder.name) or is_model(names):
+        return False
+    has_parts = names & {CONFIG, *files.ALL_FILES, *value_head.FILES} or subfolders & set(known.TOKENIZER_FOLDERS)
+    return bool(has_parts) or any(map(known.TRAINED_WEIGHTS.fullmatch, names))
 
 
 def _saved_tensors(path: Path, stored: Mapping[str, Stored], adapter: Adapter) -> list[Saved]:

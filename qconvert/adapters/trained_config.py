@@ -141,10 +141,12 @@ def _apply_saved(config: dict[str, Any], saved: dict[str, Any], path: Path) -> N
     saved_types = _model_types(saved)
     if types and saved_types and not types & saved_types:
         raise _other_base(path, "model_type", saved.get("model_type"), config.get("model_type"))
-    _overlay(text, saved | saved_text if text is config else saved_text, path)
-    if text is not config:
-        labels = ("id2label", "label2id", "problem_type")
-        _overlay(config, {key: saved[key] for key in saved if key in (*config, *labels) and key not in KEYS}, path)
+    if text is config:
+        _overlay(config, saved | saved_text, path)
+    else:
+        _overlay(text, saved_text, path)
+        top_keys = {*config, "id2label", "label2id", "problem_type"} - set(KEYS)
+        _overlay(config, {key: value for key, value in saved.items() if key in top_keys}, path)
 
 
 def _overlay(config: dict[str, Any], saved: Mapping[str, Any], path: Path) -> None:
@@ -222,6 +224,5 @@ def _model_types(config: dict[str, Any]) -> set[str]:
 def _other_base(path: Path, key: str, trained: object, found: object) -> Exception:
     message = f"`{path}` describes another model than the base: `{key}` differs"
     hint = "give the base that training used with `--base`; if that file is not of this run, move it out of the folder"
-    return refusal(
-        "adapter-other-base", message, hint, expected=f"{trained} by that file", found=f"{found} in the base"
-    )
+    expected = f"{trained} by that file"
+    return refusal("adapter-other-base", message, hint, expected=expected, found=f"{found} in the base")

@@ -81,9 +81,8 @@ def read_modules(path: Path) -> list[Module]:
 
 
 def missing_file(path: Path) -> Refusal:
-    return refusal(
-        "bad-config", f"`{MODULES}` lists a module, and `{path}` is missing", "copy the model's whole folder"
-    )
+    message = f"`{MODULES}` lists a module, and `{path}` is missing"
+    return refusal("bad-config", message, "copy the model's whole folder")
 
 
 def _read_entries(path: Path) -> object:

@@ -165,6 +165,12 @@ def test_the_run_above_any_name(lab, trained, name):
     lab.check(model, adapters=[shutil.copytree(lab.adapter, run / name)])
 
 
+def test_a_config_beside_a_scripts_adapter_folder(lab, trained):
+    model = train_with(lab, rope_parameters=dict(LINEAR))
+    model.config.save_pretrained(lab.folder / "out")
+    lab.check(model, adapters=[shutil.copytree(lab.adapter, lab.folder / "out" / "final")])
+
+
 @pytest.mark.parametrize(("name", "is_whole"), [("pytorch_model.bin", False), ("pytorch_model_fsdp.bin", True)])
 def test_a_state_dict_is_compared_with_the_base(lab, trained, name, is_whole):
     model = train_with(lab)

@@ -59,7 +59,8 @@ VERL_ADAPTER = "lora_adapter"
 VERL_CONFIGS = "huggingface"
 RUN_MARKERS = ("training_args.bin", "trainer_state.json")
 CHECKPOINTS_FOLDER = _any_of(r"checkpoints?|ckpts?")
-ADAPTER_FOLDER = _any_of(r"(adapter|lora|peft)(s|_adapters?|_model|_weights)?")  # one part of what a script saves
+# An adapter under such a name is one part of what a script saves.
+ADAPTER_FOLDER = _any_of(r"(adapter|lora|peft|final|best)(s|_adapters?|_lora|_model|_weights)?")
 
 # Phi-4-multimodal is released with these, and its own weights hold them too.
 RELEASED_ADAPTERS = ("vision-lora", "speech-lora")

@@ -57,7 +57,8 @@ def space_prefix(steps: list[dict[str, Any]]) -> Literal["never", "first", "alwa
             case {"type": "Prepend", "prepend": "▁"}:
                 prefix = "always"
             case {"type": "Metaspace", "replacement": "▁"}:
-                scheme = step.get("prepend_scheme", "always" if step.get("add_prefix_space", True) else "never")
+                older_scheme = "always" if step.get("add_prefix_space", True) else "never"
+                scheme = step.get("prepend_scheme", older_scheme)
                 if prefix == "never" and scheme != "never":
                     prefix = "first" if scheme == "first" else "always"
             case {"type": "Replace", "pattern": {"String": " "}, "content": "▁"}:
