@@ -2,6 +2,7 @@
 
 import itertools
 import re
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -12,7 +13,7 @@ from qconvert.base.errors import Refusal
 from qconvert.engine.publish.record import digest
 from qconvert.formats.gguf_reader import read_gguf
 from qconvert.formats.gguf_writer import RECORD_KEY
-from qconvert.formats.json_file import read_json
+from qconvert.formats.json_file import parse_object, read_json
 from qconvert.formats.safetensors import read_header
 
 _SHARD = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors")
@@ -45,7 +46,7 @@ def _merged_folder(folder: Path, candidates: Sequence[str], new_config: str) -> 
     shards = [
         name for name in filter(_SHARD.fullmatch, candidates) if _metadata_keys(folder / name)[-1:] == ["qconvert"]
     ]
-    if not shards:
+    if not shards or (names and _were_changed(folder, shards)):
         return names
     with suppress(Refusal):
         files = read_json(folder / _INDEX).get("weight_map")
@@ -54,6 +55,18 @@ def _merged_folder(folder: Path, candidates: Sequence[str], new_config: str) -> 
     if _differs_only_in_dtype(folder / _CONFIG, new_config):
         names.append(_CONFIG)
     return names + shards
+
+
+def _were_changed(folder: Path, shards: Sequence[str]) -> bool:
+    """0.1.0's update file has, as the third word on each merged tensor, the CRC-32 of its first 4096 bytes."""
+    tensors = {name: tensor for shard in shards for name, tensor in read_header(folder / shard)[0].items()}
+    with suppress(Refusal):  # a damaged update file says nothing of the weights
+        for name, words in parse_object(read_header(folder / _UPDATE)[1].get("tensors", ""), _UPDATE).items():
+            stored = tensors.get(name)
+            start = stored.file.read(stored.offset, min(stored.nbytes, 4096)) if stored else b""
+            if str(words).split()[2:3] != [f"{zlib.crc32(start):08x}"]:
+                return True
+    return False
 
 
 def _metadata_keys(path: Path) -> list[str]:

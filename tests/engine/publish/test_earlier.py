@@ -175,6 +175,14 @@ def test_unrecorded_weights_with_their_metadata_in_another_order_stay():
     refused(qconvert.merge, "out", "model.safetensors")
 
 
+def test_unrecorded_weights_with_other_values_under_the_same_header_stay():
+    path = Path(shutil.copytree(GOLDEN / "released-4384088", "out"), "model.safetensors")
+    content = np.fromfile(path, np.uint16)
+    content[(8 + int(content[:4].view(np.uint64)[0])) // 2 :] ^= 0x8000  # every weight changes its sign
+    content.tofile(path)
+    refused(qconvert.merge, "out", "model.safetensors")
+
+
 def test_a_folder_whose_weights_were_deleted_is_exported_into_again():
     qconvert.merge(**TINY, output="out")
     whole = snapshot(Path("out"))
