@@ -1,18 +1,15 @@
 """The flags that commands share. A flag's Python name is the keyword of the function that it is passed to."""
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any, TypeAlias
 
 import click
 from click.shell_completion import CompletionItem
 
-Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
+from qconvert.base.storage_types import OUTTYPES
 
-# Help and completion cannot wait for numpy, so these repeat `mix.OUTTYPES`. A test keeps them equal.
-OUTTYPES = (
-    "f32", "f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_k_s", "q5_1", "q5_0", "q4_k_m", "q4_k_s", "q4_1", "q4_0",
-    "iq4_nl", "iq4_xs", "q3_k_l", "q3_k_m", "q3_k_s", "q2_k",
-)  # fmt: skip
+Decorator: TypeAlias = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 # Completes as a path, and is checked by the function alone: it may be a hub id.
 PATH = click.Path(readable=False)
@@ -23,12 +20,7 @@ def _completing(*words: str) -> Callable[[click.Context, click.Parameter, str], 
 
 
 def _together(*decorators: Decorator) -> Decorator:
-    def apply(function: Callable[..., Any]) -> Callable[..., Any]:
-        for decorator in reversed(decorators):
-            function = decorator(function)
-        return function
-
-    return apply
+    return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
 
 def flag(name: str, text: str) -> Decorator:
@@ -83,7 +75,9 @@ def no_keep_update(text: str) -> Decorator:
 
 
 def outtype(*, multiple: bool) -> Decorator:
-    text = f"{', '.join(OUTTYPES)}. Default: q8_0." + " Repeat it to write several from one read." * multiple
+    text = f"{', '.join(OUTTYPES)}. Default: q8_0."
+    if multiple:
+        text += " Repeat it to write several from one read."
     return click.option(
         "--outtype", multiple=multiple, metavar="TYPE", shell_complete=_completing(*OUTTYPES), help=text
     )

@@ -6,6 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from qconvert.base.dtypes import Floats, byte_size
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import Tensor
 
@@ -23,6 +24,16 @@ class Entry:
     @cached_property
     def nbytes(self) -> int:
         return byte_size(self.type, self.tensor.shape)
+
+    @property
+    def is_encoded(self) -> bool:
+        """Whether it passes through the block encoder. Blocks of its own type are copied."""
+        return self.type in BLOCK_TYPES and self.type != self.tensor.dtype
+
+    def importance_at(self, row: int) -> Floats | None:
+        return (
+            None if self.importance is None else self.importance[row // self.tensor.matrix_rows % len(self.importance)]
+        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,6 +56,9 @@ class Outcome:
 
     tally: Tally = field(default_factory=Tally)
     checksum: int = 0  # of a merged tensor in a float type
+
+    def __add__(self, other: "Outcome") -> "Outcome":
+        return Outcome(self.tally + other.tally, (self.checksum + other.checksum) % 2**32)
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,10 @@ class Tally:
         )
 
     @property
+    def lost(self) -> float:
+        return self.energy - self.arrived
+
+    @property
     def kept(self) -> float | None:
         """1 is whole, 0 is absent, 2 is merged twice. Of two merges, the worse. None if there was no update."""
         sums = (self.arrived, self.energy), (self.earlier_arrived, self.earlier_energy)

@@ -6,24 +6,22 @@ from functools import reduce
 
 import numpy as np
 
-from qconvert.base.dtypes import BLOCK_TYPES, NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
+from qconvert.base.dtypes import NUMPY_TYPES, Bytes, Floats, as_floats, byte_size
 from qconvert.base.errors import Refusal, refusal
-from qconvert.base.memory import recent
 from qconvert.core.plan import Entry
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import TILE_WEIGHTS, may_be_infinite
-from qconvert.engine.keep.merges import Merges
-from qconvert.engine.keep.narrowing import round_merged
-from qconvert.engine.keep.quantizing import balance_merges, encode_merged
+from qconvert.engine.compensation import balance_merges, encode_merged, round_merged
+from qconvert.engine.merges import Merges
 from qconvert.kernels import floats, operand
-from qconvert.kernels.encode import Keeping
+from qconvert.kernels.compensation import Compensation
 from qconvert.kernels.finite import all_finite
 
 JOB_BYTES = 9 << 19  # what a job reads, and what it writes, unless one tile is more: 8M weights of Q4_K
 
-# How many standard deviations a loss must stand clear of chance before it is made up. On a quantized base a loss
-# is expected; on a float base there is none, unless the floats were once quantized.
-_DOUBT_IF_FLOAT = 4.0
+# How many standard deviations a loss must stand clear of chance before it is compensated. On a quantized base a
+# loss is expected; on a float base there is none, unless the floats were once quantized.
+_SIGNIFICANCE_IF_FLOAT = 4.0
 _SAMPLE_EVERY = 8 * TILE_WEIGHTS  # float outputs that round nothing away measure the update once in so many weights,
 _SAMPLE_WEIGHTS = 1 << 16  # on about this many
 
@@ -31,16 +29,12 @@ _SAMPLE_WEIGHTS = 1 << 16  # on about this many
 def row_ranges(entries: Sequence[Entry]) -> Iterator[tuple[int, int]]:
     """How to cut the work on the one tensor of these entries: as many tiles at once as fit in `JOB_BYTES`."""
     tensor = entries[0].tensor
-    if not (tensor.size and all(map(_is_encoded, entries))):
+    if not (tensor.size and all(entry.is_encoded for entry in entries)):
         return tensor.tiles()
     sources = (tensor.parts.base, tensor.parts.update) if tensor.parts else (tensor,)
     read = sum(source.operand_bits for source in sources) * tensor.width // 8
     written = sum(byte_size(entry.type, (tensor.width,)) for entry in entries)
     return tensor.tiles(joined=max(1, JOB_BYTES // (max(read, written) * tensor.tile_rows())))
-
-
-def _is_encoded(entry: Entry) -> bool:
-    return entry.type in BLOCK_TYPES and entry.type != entry.tensor.dtype
 
 
 def _may_lose_update(entry: Entry) -> bool:
@@ -56,23 +50,27 @@ class Rows:
     """Rows start..stop of the one tensor of some entries. They are read once, for all of them."""
 
     def __init__(self, entries: Sequence[Entry], start: int, stop: int, keep_update: bool) -> None:
-        self._tensor, self._start, self._rows, self._keep_update = entries[0].tensor, start, stop - start, keep_update
+        self._tensor = entries[0].tensor
+        self._start, self._stop = start, stop
+        self._keep_update = keep_update
         self._values: Floats | None = None
-        if not any(encoded := [_is_encoded(entry) for entry in entries]):
+        plain_types = [entry.type for entry in entries if not entry.is_encoded]
+        if len(plain_types) == len(entries):
             return
         parts = self._tensor.parts
         sources = {"values": parts.base, "update": parts.update} if parts else {"values": self._tensor}
-        needs_values = any(entry.type == "F32" for entry in entries) if parts else not all(encoded)
-        if not needs_values or (parts and not parts.is_exact):
-            self._operands = [source.operand(start, stop, purpose) for purpose, source in sources.items()]
-        else:  # the float entries need the same values
+        shares_values = (parts.is_exact and "F32" in plain_types) if parts else bool(plain_types)
+        if shares_values:
             arrays = [source.read(start, stop) for source in sources.values()]
-            self._operands, self._values = [operand.floats(array) for array in arrays], reduce(np.add, arrays)
+            self._operands = [operand.floats(array) for array in arrays]
+            self._values = reduce(np.add, arrays)
+        else:
+            self._operands = [source.operand(start, stop, purpose) for purpose, source in sources.items()]
 
     def encode(self, entry: Entry, out: Bytes) -> Tally:
         """Fill `out`, and measure how much of the update it holds."""
-        if _is_encoded(entry):
-            return self._as_blocks(entry, out.reshape(self._rows, -1))
+        if entry.is_encoded:
+            return self._as_blocks(entry, out.reshape(self._stop - self._start, -1))
         if _may_lose_update(entry):
             tally = round_merged(self._tensor, self._start, entry.type, out, self._keep_update)
             if not math.isfinite(tally.arrived + tally.earlier_arrived):  # every written value is a term of these
@@ -84,35 +82,34 @@ class Rows:
 
     def _read_values(self) -> Floats:
         if self._values is None:
-            self._values = self._tensor.read_scratch(self._start, self._start + self._rows, "floats")
+            self._values = self._tensor.read_scratch(self._start, self._stop, "floats")
         return self._values
 
     def _as_blocks(self, entry: Entry, out: Bytes) -> Tally:
-        tensor, importance = self._tensor, None
-        if entry.importance is not None:
-            matrix = self._start // tensor.matrix_rows if len(entry.importance) > 1 else 0
-            importance = recent((entry, matrix), lambda: _usable(entry, matrix))
-        keeping = Keeping()
+        tensor, parts = self._tensor, self._tensor.parts
+        importance = _normalized_importance(entry, self._start)
+        how = Compensation()
         if self._keep_update:
-            doubt = _DOUBT_IF_FLOAT if tensor.parts and not tensor.parts.base.packing else 0.0
-            # Q8_0 is fine enough to keep another tool's merge unaided, and so stays ggml's to the byte.
-            keeping = Keeping(doubt, tensor.tile_rows(), seek_nf4=not tensor.packing and entry.type != "Q8_0")
-        update = self._operands[1] if tensor.parts else operand.NOTHING
-        error, tally = encode_merged(entry.type, self._operands[0], tensor.width, out, importance, update, keeping)
+            how = Compensation(
+                significance=_SIGNIFICANCE_IF_FLOAT if parts and not parts.base.packing else 0.0,
+                tile_rows=tensor.tile_rows(),
+                # Q8_0 is fine enough to keep another tool's merge unaided, and so stays ggml's to the byte.
+                seek_nf4=not tensor.packing and entry.type != "Q8_0",
+            )
+        update = self._operands[1] if parts else operand.NOTHING
+        error, tally = encode_merged(entry.type, self._operands[0], update, tensor.width, importance, how, out)
         if not math.isfinite(error):
             raise self._not_finite(entry)
-        if not tensor.parts:
+        if not parts:
             return Tally()
-        if tensor.parts.earlier is tensor.parts.update:
+        if not parts.earlier:
+            return tally
+        if parts.earlier is parts.update:
             return Tally(earlier_arrived=tally.arrived, earlier_energy=tally.energy)
-        return self._balance_merges(entry, out, importance, keeping) if tensor.parts.earlier else tally
-
-    def _balance_merges(self, entry: Entry, out: Bytes, importance: Floats | None, keeping: Keeping) -> Tally:
-        tally, step = Tally(), self._tensor.tile_rows()
-        for first in range(0, self._rows, step):
-            tile, start = out[first : first + step], self._start + first
-            merges = Merges(self._tensor, start, start + len(tile))
-            tally += balance_merges(merges, entry.type, tile, importance, keeping)
+        tally = Tally()
+        for start in range(self._start, self._stop, tensor.tile_rows()):
+            tile = out[start - self._start :][: tensor.tile_rows()]
+            tally += balance_merges(Merges(tensor, start, start + len(tile)), entry.type, importance, how, tile)
         return tally
 
     def _as_elements(self, entry: Entry, out: Bytes) -> None:
@@ -133,12 +130,13 @@ class Rows:
         """Measure the tiles that cross a multiple of `_SAMPLE_EVERY`, each standing for the rows up to the next."""
         tensor = self._tensor
         every = max(1, _SAMPLE_EVERY // tensor.width)
-        marks = range(-(-self._start // every) * every, self._start + self._rows, every)
+        marks = range(math.ceil(self._start / every) * every, self._stop, every)
         if not (tensor.parts and marks):
             return Tally()
-        count = min(self._rows, -(-_SAMPLE_WEIGHTS // tensor.width))
-        first = (self._rows - count) // 2
-        written = as_floats(out.reshape(self._rows, -1)[first : first + count], entry.type)
+        rows = self._stop - self._start
+        count = min(rows, math.ceil(_SAMPLE_WEIGHTS / tensor.width))
+        first = (rows - count) // 2
+        written = as_floats(out.reshape(rows, -1)[first : first + count], entry.type)
         tally = Merges(tensor, self._start + first, self._start + first + count).tally(written)
         return tally * ((min(marks[-1] + every, tensor.rows) - marks[0]) / count)
 
@@ -152,8 +150,9 @@ class Rows:
         return refusal("not-finite", f"`{entry.name}` holds NaN or infinity", hint)
 
 
-def _usable(entry: Entry, matrix: int) -> Floats:
+def _normalized_importance(entry: Entry, row: int) -> Floats | None:
     """Importances around 1, with a floor: a column that calibration never used must still be encoded."""
-    assert entry.importance is not None
-    importance = entry.importance[matrix].astype(np.float64)
+    if (given := entry.importance_at(row)) is None:
+        return None
+    importance = given.astype(np.float64)
     return np.array(np.maximum(importance / (importance.mean() or 1), 1e-4), np.float32)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from qconvert.base.dtypes import TORCH_NAMES, Bytes, byte_size
 from qconvert.base.memory import PAGE, aligned_bytes
 from qconvert.base.reports import Progress
 from qconvert.core.plan import Entry, Outcome, WeightFile
-from qconvert.core.tally import Tally
 from qconvert.engine.encoding import JOB_BYTES, Rows, row_ranges
 from qconvert.engine.read_back import Block, check_blocks, expected_block
 from qconvert.engine.sink import Sink
@@ -28,8 +28,7 @@ class _Piece(NamedTuple):
     target: _Target
     buffer: Bytes  # as `Sink.append` wants it
     size: int
-    tally: Tally
-    checksum: int
+    outcome: Outcome
     block: Block | None  # to read back, in one piece of each entry
 
 
@@ -38,68 +37,67 @@ def run(
 ) -> dict[Entry, Outcome]:
     """Write `files` into `folder`, and read a block of each entry back. Returns the outcomes of those with updates."""
     spare_buffers: list[Bytes] = []
-
-    def compute(job: tuple[list[_Target], int, int]) -> list[_Piece]:
-        targets, start, stop = job
-        tensor = targets[0].entry.tensor
-        # Taken now, since later the factors, scales or transposed matrix would have to be loaded again.
-        middle = tensor.rows // 2
-        blocks = [expected_block(t.entry, t.offset, middle) if start <= middle < stop else None for t in targets]
-        rows, pieces = Rows([target.entry for target in targets], start, stop, keep_update), []
-        for target, block in zip(targets, blocks, strict=True):
-            entry, row_bytes = target.entry, byte_size(target.entry.type, (tensor.width,))
-            lead, size = (target.offset + start * row_bytes) % PAGE, (stop - start) * row_bytes
-            padding = entry.padding if stop == tensor.rows else 0
-            buffer = _reuse(spare_buffers, PAGE + size + padding, 2 * PAGE + JOB_BYTES // len(targets))
-            out = buffer[lead : lead + size]
-            tally = rows.encode(entry, out)
-            if padding:
-                buffer[lead + size : lead + size + padding] = 0
-            summed = checksum(out) if tensor.parts and entry.type in TORCH_NAMES else 0
-            pieces.append(_Piece(target, buffer, size + padding, tally, summed, block))
-        return pieces
-
+    compute = partial(_compute, spare_buffers=spare_buffers, keep_update=keep_update)
     jobs = ((targets, *rows) for targets in _targets(files) for rows in row_ranges([t.entry for t in targets]))
-    outcomes: dict[Entry, Outcome] = {}
-    left = {file: file.nbytes for file in files}
-    done, total = 0, sum(left.values())
+    outcomes: dict[Entry, Outcome] = defaultdict(Outcome)
+    sizes = {file: file.nbytes for file in files}
+    total = sum(sizes.values())
     sinks: dict[WeightFile, Sink] = {}
     to_read_back: dict[WeightFile, list[Block]] = defaultdict(list)
     with ExitStack() as stack:
 
         def append(file: WeightFile, buffer: Bytes, size: int) -> None:
-            nonlocal done
             sinks[file].append(buffer, size)
-            done, left[file] = done + size, left[file] - size
-            if not left[file]:
+            if sinks[file].size == sizes[file]:
                 sinks[file].finish()
                 check_blocks(folder / file.name, to_read_back.pop(file, []))
 
         def begin(file: WeightFile) -> None:
-            sinks[file] = stack.enter_context(closing(Sink(folder / file.name)))
-            header = aligned_bytes(len(file.header))
-            header.data[:] = file.header
-            append(file, header, len(header))
+            if file not in sinks:
+                sinks[file] = stack.enter_context(closing(Sink(folder / file.name)))
+                header = aligned_bytes(len(file.header))
+                header.data[:] = file.header
+                append(file, header, len(header))
 
         for pieces in stack.enter_context(closing(in_order(compute, jobs, threads))):
-            for (file, entry, _), buffer, size, tally, summed, block in pieces:
+            for (file, entry, _), buffer, size, outcome, block in pieces:
                 if block:
                     to_read_back[file].append(block)
-                if file not in sinks:
-                    begin(file)
+                begin(file)
                 append(file, buffer, size)
                 spare_buffers.append(buffer)
                 if entry.tensor.parts:
-                    before = outcomes.get(entry) or Outcome()
-                    outcomes[entry] = Outcome(before.tally + tally, (before.checksum + summed) % 2**32)
+                    outcomes[entry] += outcome
             if progress:
-                progress(done, total)
+                progress(sum(sink.size for sink in sinks.values()), total)
         for file in files:
-            if file not in sinks:
-                begin(file)
-    if unfinished := [file.name for file, size in left.items() if size]:
+            begin(file)
+    if unfinished := [file.name for file in files if sinks[file].size != sizes[file]]:
         raise AssertionError(f"the plan and the bytes written disagree for {unfinished}")
-    return outcomes
+    return dict(outcomes)
+
+
+def _compute(job: tuple[list[_Target], int, int], spare_buffers: list[Bytes], keep_update: bool) -> list[_Piece]:
+    targets, start, stop = job
+    tensor = targets[0].entry.tensor
+    # Taken now, since later the factors, scales or transposed matrix would have to be loaded again.
+    middle = tensor.rows // 2
+    blocks = [expected_block(t.entry, t.offset, middle) if start <= middle < stop else None for t in targets]
+    rows = Rows([target.entry for target in targets], start, stop, keep_update)
+    pieces = []
+    for target, block in zip(targets, blocks, strict=True):
+        entry = target.entry
+        row_bytes = byte_size(entry.type, (tensor.width,))
+        lead = (target.offset + start * row_bytes) % PAGE
+        size = (stop - start) * row_bytes
+        padding = entry.padding if stop == tensor.rows else 0
+        buffer = _reuse(spare_buffers, PAGE + size + padding, usual=2 * PAGE + JOB_BYTES // len(targets))
+        buffer[lead + size : lead + size + padding] = 0
+        out = buffer[lead : lead + size]
+        tally = rows.encode(entry, out)
+        summed = checksum(out) if tensor.parts and entry.type in TORCH_NAMES else 0
+        pieces.append(_Piece(target, buffer, size + padding, Outcome(tally, summed), block))
+    return pieces
 
 
 def _targets(files: Sequence[WeightFile]) -> Iterator[list[_Target]]:

@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.base.dtypes import BLOCK_TYPES, Bytes, Floats, as_floats, byte_size
+from qconvert.base.dtypes import Bytes, Floats, as_floats, byte_size
 from qconvert.base.errors import fold_names, refusal
 from qconvert.base.memory import forget
 from qconvert.core.lowrank import LowRank, Merged
 from qconvert.core.plan import Entry
 from qconvert.core.tensor import Tensor
-from qconvert.kernels.grids import SPAN, block_type
+from qconvert.kernels.grids import SUPERBLOCK, codec
 
 # The RMS error that a block may have, as a share of its values' RMS. A 16-bit value may be rounded up or down to keep
 # an update, so it gets a little over its type's widest step. float32 allows for sums taken in another order.
@@ -34,7 +34,7 @@ _SPOILED_SHARE = 0.25
 
 
 class Block(NamedTuple):
-    """The last `SPAN` values of one row of an entry, as they should be."""
+    """The last `SUPERBLOCK` values of one row of an entry, as they should be."""
 
     entry: Entry
     offset: int  # of the entry in its file
@@ -45,14 +45,14 @@ class Block(NamedTuple):
 
 def expected_block(entry: Entry, offset: int, row: int) -> Block | None:
     """None for integers and for blocks that are copied as they are."""
-    tensor, allowance = entry.tensor, 0.0
-    is_encoded = entry.type in BLOCK_TYPES and entry.type != tensor.dtype
-    if not (is_encoded or entry.type in _FLOAT_ERRORS):
+    if not (entry.is_encoded or entry.type in _FLOAT_ERRORS):
         return None
+    tensor = entry.tensor
+    allowance = 0.0
     with np.errstate(all="ignore"):  # the encoder refuses what is not finite
         values = _row_end(tensor, row)
         if tensor.parts and not tensor.parts.is_exact:  # the encoder restores what an earlier rounding lost of it
-            allowance = float(np.abs(tensor.parts.update.read(row, row + 1)[0, -SPAN:]).max())
+            allowance = float(np.abs(tensor.parts.update.read(row, row + 1)[0, -SUPERBLOCK:]).max())
     return Block(entry, offset, row, values, allowance)
 
 
@@ -67,19 +67,19 @@ def check_blocks(path: Path, blocks: Sequence[Block]) -> None:
 
 def _row_end(tensor: Tensor, row: int) -> Floats:
     if not (isinstance(tensor, Merged) and isinstance(update := tensor.parts.update, LowRank)):
-        return tensor.read(row, row + 1)[0, -SPAN:].copy()
+        return tensor.read(row, row + 1)[0, -SUPERBLOCK:].copy()
     matrix, within = divmod(row, update.matrix_rows)
     right = update.right(matrix).reshape(update.rank, update.width)
     forget((update, "right", matrix))  # the kernels hold it in another layout
-    product: Floats = np.einsum("k,kj->j", update.left(matrix)[within], right[:, -SPAN:])
+    product: Floats = np.einsum("k,kj->j", update.left(matrix)[within], right[:, -SUPERBLOCK:])
     return _row_end(tensor.parts.base, row) + product
 
 
 def _is_spoiled_throughout(path: Path, first: Block) -> bool:
     rows = np.unique(np.linspace(0, first.entry.tensor.rows - 1, _SECOND_LOOK_ROWS, dtype=int))
     blocks = [block for row in rows if (block := expected_block(first.entry, first.offset, int(row)))]
-    if first.entry.tensor.parts and first.entry.type in BLOCK_TYPES:
-        # What rows of large weights lose of an update is made up in any row, even one of tiny weights.
+    if first.entry.tensor.parts and first.entry.is_encoded:
+        # What rows of large weights lose of an update is compensated in any row, even one of tiny weights.
         wanted = np.stack([block.values for block in blocks], dtype=np.float64)
         largest = _rounding_errors(wanted, first.entry.type).max()
         blocks = [block._replace(allowance=block.allowance + largest / 2) for block in blocks]
@@ -127,19 +127,12 @@ def _is_close(written: Floats, blocks: Sequence[Block], dtype: str) -> NDArray[n
     weights = np.ones_like(errors)
     for block, own in zip(blocks, weights, strict=True):
         # An encoder that has an importance matrix gives up the columns that do not count.
-        if (importance := _importance(block)) is not None and importance.any():
-            own[:] = importance
+        if (importance := block.entry.importance_at(block.row)) is not None and importance[-SUPERBLOCK:].any():
+            own[:] = importance[-SUPERBLOCK:]
     error = np.sqrt(np.average(np.square(errors), axis=1, weights=weights))
     allowances = np.array([block.allowance for block in blocks])
     is_close: NDArray[np.bool_] = error <= _rounding_errors(wanted, dtype) + allowances + _NOISE
     return is_close
-
-
-def _importance(block: Block) -> Floats | None:
-    if (importance := block.entry.importance) is None:
-        return None
-    matrix = block.row // block.entry.tensor.matrix_rows % len(importance)
-    return importance[matrix, -SPAN:]
 
 
 def _rounding_errors(blocks: NDArray[np.float64], dtype: str) -> NDArray[np.float64]:
@@ -147,7 +140,7 @@ def _rounding_errors(blocks: NDArray[np.float64], dtype: str) -> NDArray[np.floa
     if dtype in _FLOAT_ERRORS:
         sizes = np.sqrt(np.square(blocks).mean(axis=1))
         return np.asarray(_FLOAT_ERRORS[dtype] * sizes, np.float64)
-    grid = block_type(dtype).grid
+    grid = codec(dtype).grid
     peaks = np.abs(blocks).max(axis=1)
     reach = 2 * peaks if grid.has_offset else peaks  # with an offset, the steps go from one extreme to the other
     # Scales are f16, so those of very small values are coarse, or zero.

@@ -19,25 +19,26 @@ class Sink:
     def __init__(self, path: Path) -> None:
         self._file = path.open("wb", buffering=0)
         self._carry = aligned_bytes(PAGE)
-        self._size = 0
+        self.size = 0
         self._is_direct = False
         with suppress(OSError):  # many network and FUSE drives refuse
             self._set_direct(True)
 
     def append(self, buffer: Bytes, size: int) -> None:
         """Write `size` bytes, which stand in the page-aligned `buffer` at the file's size so far modulo `PAGE`."""
-        lead = self._size % PAGE
+        lead = self.size % PAGE
         buffer[:lead] = self._carry[:lead]
-        whole, rest = (lead + size) // PAGE * PAGE, (lead + size) % PAGE
+        rest = (lead + size) % PAGE
+        whole = lead + size - rest
         self._write(buffer[:whole])
         self._carry[:rest] = buffer[whole : whole + rest]
-        self._size += size
+        self.size += size
 
     def finish(self) -> None:
         """Write the last partial page, and close."""
         if self._is_direct:
             self._set_direct(False)
-        self._write(self._carry[: self._size % PAGE])
+        self._write(self._carry[: self.size % PAGE])
         self.close()
 
     def close(self) -> None:

@@ -1,8 +1,9 @@
-"""Conversions between float32 and the 16-bit types, rounding to nearest even.
+"""Small steps on floats, and conversions between float32 and the 16-bit types, rounding to nearest even.
 
-They are written in integer arithmetic, because LLVM's own conversions need a runtime library on some CPUs.
+Those are written in integer arithmetic, because LLVM's own conversions need a runtime library on some CPUs.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,20 @@ from numpy.typing import NDArray
 
 from qconvert.base.dtypes import Bytes, Floats
 from qconvert.kernels.jit import inline, kernel
-from qconvert.kernels.lanes import (
-    LANES,
-    Lanes,
-    absolute,
-    float_bits,
-    from_bits,
-    load,
-    minimum,
-    store,
-    where,
-)
+from qconvert.kernels.lanes import LANES, Lanes, absolute, float_bits, from_bits, load, maximum, minimum, store, where
 from qconvert.kernels.operand import BF16, F16, KINDS
+
+
+@inline
+def clamp(values: Lanes, low: Lanes, high: Lanes) -> Lanes:
+    """A NaN becomes `low`."""
+    return minimum(maximum(values, low), high)
+
+
+@inline
+def inverse(values: Lanes) -> Lanes:
+    """1 / values, or 0 where that would overflow."""
+    return where(absolute(values) > 3e-39, 1 / values, 0)
 
 
 @inline
@@ -54,6 +57,11 @@ def widened(kind: int, bits: Lanes) -> Lanes:
 
 
 @inline
+def narrowed(kind: int, values: Lanes) -> Lanes:
+    return bfloat_bits(values) if kind == BF16 else half_bits(values)
+
+
+@inline
 def rounded_to(kind: int, values: Lanes) -> Lanes:
     """The nearest values of a float type."""
     if kind == BF16:
@@ -62,32 +70,42 @@ def rounded_to(kind: int, values: Lanes) -> Lanes:
 
 
 @kernel
-def _widen(bits: NDArray[np.uint16], kind: int, out: Floats) -> None:
+def _widen(bits: NDArray[np.uint16], out: Floats, kind: int) -> None:
     for at in range(0, out.size - LANES + 1, LANES):
         store(out, at, widened(kind, load(bits, at)))
 
 
 @kernel
-def _narrow(values: Floats, kind: int, out: NDArray[np.uint16]) -> None:
+def _narrow(values: Floats, out: NDArray[np.uint16], kind: int) -> None:
     for at in range(0, out.size - LANES + 1, LANES):
-        store(out, at, bfloat_bits(load(values, at)) if kind == BF16 else half_bits(load(values, at)))
+        store(out, at, narrowed(kind, load(values, at)))
 
 
 def widen(data: Bytes, dtype: str, out: Floats) -> None:
     """Fill `out` from the bytes of BF16 or F16 values."""
-    _with_tail(_widen, data.view(np.uint16), KINDS[dtype], out.reshape(-1))
+    in_whole_vectors(_widen, [data.view(np.uint16), out], KINDS[dtype])
 
 
 def narrow(values: Floats, dtype: str, out: Bytes) -> None:
     """Fill `out` with the bytes of `values` as BF16 or F16."""
-    _with_tail(_narrow, values.reshape(-1), KINDS[dtype], out.view(np.uint16))
+    in_whole_vectors(_narrow, [values, out.view(np.uint16)], KINDS[dtype])
 
 
-def _with_tail(convert: Any, source: NDArray[Any], kind: int, out: NDArray[Any]) -> None:
-    if source.size != out.size:
-        raise ValueError(f"{source.size} values for {out.size} places")
-    convert(source, kind, out)
-    if tail := out.size % LANES:
-        last = np.empty(LANES, out.dtype)
-        convert(np.resize(source[-tail:], LANES), kind, last)
-        out[-tail:] = last[:tail]
+def in_whole_vectors(
+    function: Callable[..., Any], arrays: list[NDArray[Any]], *settings: float, has_output: bool = True
+) -> tuple[float, ...]:
+    """Run a kernel on arrays of one size, and again on their last few values, padded with zeros.
+
+    The last array is its output. Any sums that it returns add up.
+    """
+    flat = [array.reshape(-1) for array in arrays]
+    if len(sizes := {array.size for array in flat}) != 1:
+        raise ValueError(f"arrays of {sizes} values")
+    sums = function(*flat, *settings) or ()
+    if not (tail := sizes.pop() % LANES):
+        return sums
+    padded = [np.pad(array[-tail:], (0, LANES - tail)) for array in flat]
+    more = function(*padded, *settings) or ()
+    if has_output:
+        flat[-1][-tail:] = padded[-1][:tail]
+    return tuple(first + second for first, second in zip(sums, more, strict=True))

@@ -15,13 +15,15 @@ from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from qconvert.kernels.jit import has_feature, pointer
 
 LANES = 32
 Lanes: TypeAlias = Any
 
 _F32, _I32 = ir.FloatType(), ir.IntType(32)
+_BYTE_POINTER = ir.IntType(8).as_pointer()
 _ELEMENTS = {"float": _F32, "int": _I32, "mask": ir.IntType(1)}
 
 
@@ -37,22 +39,15 @@ class _LanesModel(models.PrimitiveModel):  # type: ignore[misc]
         super().__init__(manager, lanes, ir.VectorType(_ELEMENTS[lanes.kind], LANES))
 
 
+_primitive: Callable[..., Callable[..., Any]] = intrinsic
 _FLOATS, _INTS, _MASK = _LanesType("float"), _LanesType("int"), _LanesType("mask")
 _FLOAT_VECTOR, _INT_VECTOR = ir.VectorType(_F32, LANES), ir.VectorType(_I32, LANES)
-
-
-def _primitive(typer: Callable[..., Any]) -> Callable[..., Any]:
-    return intrinsic(typer)  # type: ignore[no-any-return]
-
-
-def _has(context: Any, feature: str) -> bool:
-    return f"+{feature}" in context.codegen().magic_tuple()[2].split(",")
 
 
 @_primitive
 def has_avx512(typing: Any) -> Any:
     """A constant of the CPU that is compiled for. It may choose the order of work, never a result."""
-    return types.boolean(), lambda context, *_: context.get_constant(types.boolean, _has(context, "avx512f"))
+    return types.boolean(), lambda context, *_: context.get_constant(types.boolean, has_feature(context, "avx512f"))
 
 
 def _shuffle(builder: Any, a: Any, b: Any, order: Any) -> Any:
@@ -81,7 +76,7 @@ def _lanewise(emit: Callable[..., Any], wanted: _LanesType) -> Callable[..., Any
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), arguments)
+    return builder.call(builder.module.declare_intrinsic(name, fnty=signature), arguments)
 
 
 def _llvm(name: str) -> Callable[..., Any]:
@@ -179,19 +174,12 @@ def total(typing: Any, a: Any) -> Any:
     return types.float32(a), _lanewise(emit, _FLOATS)
 
 
-def _pointer(context: Any, builder: Any, array_type: Any, array: Any, index: Any, count: int) -> Any:
-    """A pointer to `count` elements of the array from `index` on."""
-    data = context.make_array(array_type)(context, builder, array).data
-    vector = ir.VectorType(context.get_data_type(array_type.dtype), count)
-    return builder.bitcast(builder.gep(data, [index]), vector.as_pointer())
-
-
 @_primitive
 def load(typing: Any, array: Any, index: Any) -> Any:
     """32 elements of a float32 array, or of an 8, 16 or 32-bit integer one."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector = builder.load(_pointer(context, builder, array, arguments[0], arguments[1], LANES), align=1)
+        vector = builder.load(pointer(context, builder, array, arguments[0], arguments[1], LANES), align=1)
         if array.dtype.bitwidth == 32:
             return vector
         return (builder.sext if array.dtype.signed else builder.zext)(vector, _INT_VECTOR)
@@ -207,7 +195,7 @@ def store(typing: Any, array: Any, index: Any, vector: Any) -> Any:
         value = arguments[2]
         if array.dtype.bitwidth < 32:
             value = builder.trunc(value, ir.VectorType(ir.IntType(array.dtype.bitwidth), LANES))
-        builder.store(value, _pointer(context, builder, array, arguments[0], arguments[1], LANES), align=1)
+        builder.store(value, pointer(context, builder, array, arguments[0], arguments[1], LANES), align=1)
 
     return types.void(array, types.intp, vector), generate
 
@@ -217,7 +205,7 @@ def load_pairs(typing: Any, array: Any, index: Any, first_shift: Any) -> Any:
     """The 32 nibbles of 16 bytes. `first_shift` is 4 if a byte's high nibble comes first, or else 0."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        packed = builder.load(_pointer(context, builder, array, arguments[0], arguments[1], LANES // 2), align=1)
+        packed = builder.load(pointer(context, builder, array, arguments[0], arguments[1], LANES // 2), align=1)
         doubled = builder.zext(_shuffle(builder, packed, packed, [lane // 2 for lane in range(LANES)]), _INT_VECTOR)
         first = _spread(context, builder, arguments[2], types.intp, _INTS)
         shifts = builder.xor(first, ir.Constant(_INT_VECTOR, [0, 4] * (LANES // 2)))
@@ -231,9 +219,9 @@ def lookup(typing: Any, table: Any, indices: Any) -> Any:
     """`table[indices]` for a float32 array of 16 entries. Indices must lie in 0..15."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        step = 16 if _has(context, "avx512f") or not _has(context, "avx2") else 8
+        step = 16 if has_feature(context, "avx512f") or not has_feature(context, "avx2") else 8
         tables = [
-            builder.load(_pointer(context, builder, table, arguments[0], _I32(at), step), align=4)
+            builder.load(pointer(context, builder, table, arguments[0], _I32(at), step), align=4)
             for at in range(0, 16, step)
         ]
         found = []
@@ -242,7 +230,7 @@ def lookup(typing: Any, table: Any, indices: Any) -> Any:
             if step == 8:
                 low, high = (_call(builder, "llvm.x86.avx2.permps", half.type, half, wanted) for half in tables)
                 found.append(builder.select(builder.icmp_signed(">", wanted, wanted.type([7] * 8)), high, low))
-            elif _has(context, "avx512f"):
+            elif has_feature(context, "avx512f"):
                 found.append(_call(builder, "llvm.x86.avx512.permvar.sf.512", tables[0].type, tables[0], wanted))
             else:
                 found.append(tables[0])
@@ -263,22 +251,22 @@ def transpose_square(typing: Any, source: Any, at: Any, stride: Any, target: Any
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         # The side of a square that fits in registers, and the bits of a row or column number in it.
-        side, bits = (16, (8, 4, 2, 1)) if _has(context, "avx512f") else (8, (4, 2, 1))
+        side, bits = (16, (8, 4, 2, 1)) if has_feature(context, "avx512f") else (8, (4, 2, 1))
 
-        def pointer(array_type: Any, place: Any, row: int, column: int) -> Any:
+        def corner(array_type: Any, place: Any, row: int, column: int) -> Any:
             array, first, step = place
             index = builder.add(builder.add(first, step.type(column)), builder.mul(step, step.type(row)))
-            return _pointer(context, builder, array_type, array, index, side)
+            return pointer(context, builder, array_type, array, index, side)
 
         for top, left in itertools.product(range(0, 16, side), repeat=2):
-            rows = [builder.load(pointer(source, arguments[:3], top + n, left), align=4) for n in range(side)]
+            rows = [builder.load(corner(source, arguments[:3], top + n, left), align=4) for n in range(side)]
             for bit in bits:  # each round swaps one bit of the row number with the column's
                 upper = [side + column - bit if column & bit else column for column in range(side)]
                 lower = [side + column if column & bit else column + bit for column in range(side)]
                 pairs = ((rows[n & ~bit], rows[n | bit], lower if n & bit else upper) for n in range(side))
                 rows = [_shuffle(builder, *pair) for pair in pairs]
             for number, vector in enumerate(rows):
-                builder.store(vector, pointer(target, arguments[3:], left + number, top), align=4)
+                builder.store(vector, corner(target, arguments[3:], left + number, top), align=4)
 
     return types.void(source, types.intp, types.intp, target, types.intp, types.intp), generate
 
@@ -288,9 +276,11 @@ def copy_bytes(typing: Any, source: Any, at: Any, target: Any, to: Any, count: A
     """Copy `count` bytes. `at` and `to` count elements of their arrays."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        origin = _pointer(context, builder, source, arguments[0], arguments[1], 1)
-        destination = _pointer(context, builder, target, arguments[2], arguments[3], 1)
-        cgutils.raw_memcpy(builder, destination, origin, arguments[4], 1)
+        origin = pointer(context, builder, source, arguments[0], arguments[1], 1)
+        destination = pointer(context, builder, target, arguments[2], arguments[3], 1)
+        ends = [builder.bitcast(end, _BYTE_POINTER) for end in (destination, origin)]
+        memcpy = builder.module.declare_intrinsic("llvm.memcpy", [_BYTE_POINTER, _BYTE_POINTER, arguments[4].type])
+        builder.call(memcpy, [*ends, arguments[4], ir.IntType(1)(0)])  # not volatile
 
     return types.void(source, types.intp, target, types.intp, types.intp), generate
 
@@ -300,7 +290,7 @@ def prefetch(typing: Any, array: Any, index: Any) -> Any:
     """Start bringing an element's cache line nearer. An index outside the array is harmless."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        line = builder.bitcast(_pointer(context, builder, array, arguments[0], arguments[1], 1), cgutils.voidptr_t)
+        line = builder.bitcast(pointer(context, builder, array, arguments[0], arguments[1], 1), _BYTE_POINTER)
         _call(builder, "llvm.prefetch.p0", ir.VoidType(), line, _I32(0), _I32(2), _I32(1))
 
     return types.void(array, types.intp), generate

@@ -7,12 +7,6 @@ from qconvert.kernels.floats import rounded_to
 from qconvert.kernels.jit import inline, kernel
 from qconvert.kernels.lanes import LANES, Lanes, load_pairs, lookup, store
 
-NF4_LEVELS = np.array([
-    -1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635, -0.18477343022823334,
-    -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725, 0.24611230194568634, 0.33791524171829224,
-    0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0,
-], np.float32)  # fmt: skip
-
 
 @inline
 def nibble_values(codes: Lanes, levels: Floats, scale: Lanes, kind: int) -> Lanes:

@@ -1,6 +1,6 @@
-"""Rows as they are stored, with how to compute their values: what the block encoders take.
+"""The block encoder's inputs: rows that are still packed, or still a LoRA's two factors.
 
-An encoder decodes and merges a panel at a time, inside a core's cache. One call then covers millions of weights
+The encoder unpacks and merges a panel at a time, inside a core's cache. One call then covers millions of weights
 in a few megabytes, which leaves the Python between calls, and so the GIL, next to nothing to do.
 """
 
@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 
 from qconvert.base.dtypes import Bytes, Floats
 
-# The forms, and what `data`, `numbers` and `table` hold in each.
+# The forms, and what `data`, `numbers` and `table` hold in each. A stored form's number is its bits for a value.
 ABSENT = 0
-FLOATS = 1  # the 32-bit values, -, -
-HALVES = 2  # the 16-bit values, -, -
-NIBBLES = 3  # two codes to a byte, a scale for each 2^`size` of them, the 16 levels
-PRODUCT = 4  # -, the left factor's rows of `size`, the right factor in strips
+FLOATS = 32  # the 32-bit values, -, -
+HALVES = 16  # the 16-bit values, -, -
+NIBBLES = 4  # two codes to a byte, a scale for each 2^`size` of them, the 16 levels
+PRODUCT = -1  # -, the left factor's rows of `size`, the right factor in strips
 
 # How kernels are told a float type.
 F32, BF16, F16 = 0, 1, 2

@@ -4,33 +4,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.base.dtypes import Floats
+from qconvert.kernels.codebooks import nearest_fp4, nearest_nf4
 from qconvert.kernels.floats import rounded_to
-from qconvert.kernels.jit import inline, kernel
-from qconvert.kernels.lanes import LANES, Lanes, load, lookup, splat, store, to_int, where
-from qconvert.kernels.nibbles import NF4_LEVELS
-from qconvert.kernels.search import midpoints, nearest_level
+from qconvert.kernels.jit import kernel
+from qconvert.kernels.lanes import LANES, load, store
 
 BLOCK = 64
-_NF4_MIDPOINTS = midpoints(NF4_LEVELS)
-# bitsandbytes' `get_4bit_type("fp4")`, in order of value. Zero has two codes.
-_FP4_SIZES = np.array([0, 0.0625, 2, 3, 4, 6, 8, 12], np.float32) / np.float32(12)
-_FP4_LEVELS = np.concatenate([-_FP4_SIZES[::-1], _FP4_SIZES])
-_FP4_MIDPOINTS = midpoints(_FP4_LEVELS)
-
-
-@inline
-def _nearest_fp4(places: Lanes) -> Lanes:
-    """FP4's levels are too uneven for cells, so this halves their range four times."""
-    code = to_int(splat(0))
-    for halving in range(4):
-        step = 8 >> halving
-        code = where(places > lookup(_FP4_MIDPOINTS, code + (step - 1)), code + step, code)
-    return lookup(_FP4_LEVELS, code)
-
-
-@inline
-def _nearest_nf4(places: Lanes) -> Lanes:
-    return lookup(NF4_LEVELS, nearest_level(_NF4_MIDPOINTS, -0.72, 0.1, places))
 
 
 @kernel
@@ -50,5 +29,5 @@ def snap(values: Floats, sizes: Floats, scales: Floats, is_fp4: bool, kind: int)
         inverse = np.float32(1) / max(sizes[block], np.float32(1e-38))
         for at in range(block * BLOCK, (block + 1) * BLOCK, LANES):
             places = load(values, at) * inverse
-            levels = _nearest_fp4(places) if is_fp4 else _nearest_nf4(places)
+            levels = nearest_fp4(places) if is_fp4 else nearest_nf4(places)
             store(values, at, rounded_to(kind, levels * scales[block]))

@@ -35,7 +35,7 @@ def written(folder, tensor, dtypes, threads=2, name="weight", importance=None, k
 def with_update(base, rank=5):
     rng = np.random.default_rng(0)
     left, right = (rng.normal(0, 0.01, size).astype(np.float32) for size in ((base.rows, rank), (rank, base.width)))
-    base.packing = NF4  # so that the update is steered
+    base.packing = NF4  # so that the update is compensated
     return Merged(base, LowRank(base.shape, rank, lambda _: left, lambda _: right))
 
 

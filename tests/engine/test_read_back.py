@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import qconvert
-from qconvert.base.dtypes import BLOCK_TYPES
 from qconvert.base.errors import Refusal
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core import views
 from qconvert.core.lowrank import LowRank, Merged
 from qconvert.core.packing import NF4
@@ -31,7 +31,7 @@ def write(folder, tensors, dtype, importance=None):
 
 def merged(values, left, right):
     base = views.constant(values)
-    base.packing = NF4  # so that the update is steered
+    base.packing = NF4  # so that the update is compensated
     return Merged(base, LowRank(SHAPE, len(right), lambda _: left, lambda _: right))
 
 
@@ -41,8 +41,8 @@ def ordinary():
 
 @pytest.mark.parametrize(("outtype", "other"), [("q4_0", "IQ4_NL"), ("iq4_nl", "Q4_0")])
 def test_another_types_encoder_publishes_nothing(tmp_path, monkeypatch, outtype, other):
-    block_type = encode.block_type
-    monkeypatch.setattr(encode, "block_type", lambda name: block_type(other if name == outtype.upper() else name))
+    codec = encode.codec
+    monkeypatch.setattr(encode, "codec", lambda name: codec(other if name == outtype.upper() else name))
     with pytest.raises(Refusal, match=r"\[read-back\].*attn_q"):
         qconvert.gguf(**TINY, outtype=outtype, output=tmp_path / "m.gguf")
     assert os.listdir(tmp_path) == []
@@ -77,6 +77,7 @@ def hard_tensors():
         "constant": 0 * usual + 0.37,
         "signs": np.sign(usual),
         "offset": usual - 1,
+        "positive": np.abs(usual) + 1,
         "uniform": rng.uniform(-1, 1, SHAPE),
         "outliers": usual * np.where(rng.random(SHAPE) < 0.01, 1000, 1),
         "heavy tails": rng.standard_t(1, SHAPE).clip(-1e4, 1e4),

@@ -1,5 +1,6 @@
-"""The cache, through the installed numba's dispatcher: this is also the test of the private calls that it makes."""
+"""The cache, through the installed numba's dispatcher."""
 
+import ast
 import errno
 import os
 from pathlib import Path
@@ -10,8 +11,9 @@ import numpy as np
 import pytest
 from numba.core.codegen import JITCPUCodegen
 
-from qconvert.kernels import cache
+from qconvert.kernels import cache, jit
 from qconvert.kernels.finite import _sum_halves
+from tests.support.references import ROOT
 
 
 def first(values):
@@ -24,8 +26,7 @@ def last(values):
 
 def run(*folders, function=first, dtype=np.float32):
     """As a new process would. Checks the result, and says whether the code came from the cache."""
-    dispatcher = numba.njit(_nrt=False, no_cfunc_wrapper=True)(function)
-    cache.keep_on_disk(dispatcher, list(folders))
+    dispatcher = jit.kernel(function, list(folders))
     values = np.array([3, 5], dtype)
     assert dispatcher(values) == function(values)
     return "hit" if dispatcher.stats.cache_hits else "miss"
@@ -34,6 +35,16 @@ def run(*folders, function=first, dtype=np.float32):
 def test_each_function_and_signature_is_compiled_once(tmp_path):
     for expected in ("miss", "hit"):
         assert [run(tmp_path), run(tmp_path, dtype=np.int32), run(tmp_path, function=last)] == [expected] * 3
+
+
+def test_the_digest_covers_every_file_that_the_kernels_import():
+    for source in cache.SOURCES:
+        for node in ast.walk(ast.parse(source.read_text())):
+            if isinstance(node, ast.ImportFrom | ast.Import):
+                module = getattr(node, "module", None)
+                for name in [module] if module else [alias.name for alias in node.names]:
+                    if name.startswith("qconvert") and name != "qconvert.kernels":
+                        assert ROOT / f"{name.replace('.', '/')}.py" in cache.SOURCES, f"{source} imports {name}"
 
 
 def test_the_products_kernels_can_be_cached():
@@ -73,7 +84,7 @@ def test_another_kernels_sound_entry_is_not_run(tmp_path, other):
     [
         (numba, "__version__", "99.0"),
         (llvmlite, "__version__", "99.0"),
-        (cache, "_SOURCE_DIGEST", "edited"),
+        (cache, "SOURCE_DIGEST", "edited"),
         (JITCPUCodegen, "magic_tuple", lambda codegen: ("another CPU",)),
     ],
     ids=["numba", "llvmlite", "source", "cpu"],

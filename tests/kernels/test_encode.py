@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qconvert.base.dtypes import BLOCK_TYPES, block_layout
+from qconvert.base.dtypes import block_layout
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.kernels.decode import decode
 from tests.support.ggml import ggml_encode, our_encode, our_encode_with_error, reference_decode
 
@@ -17,7 +18,8 @@ def weights(rows, width, seed=0):
 def test_block_sizes_are_ggmls():
     from gguf import GGML_QUANT_SIZES, GGMLQuantizationType
 
-    assert {kind: GGML_QUANT_SIZES[GGMLQuantizationType[kind]] for kind in BLOCK_TYPES} == BLOCK_TYPES
+    for kind in BLOCK_TYPES:
+        assert block_layout(kind) == GGML_QUANT_SIZES[GGMLQuantizationType[kind]]
 
 
 @given(st.integers(1, 70), st.integers(1, 19), st.sampled_from([1e-30, 1e-6, 1, 1e4]), st.booleans())
@@ -32,7 +34,7 @@ def test_q8_0_bytes_equal_ggmls(rows, blocks, size, has_ties):
 
 @pytest.mark.parametrize("kind", BLOCK_TYPES)
 def test_the_gguf_package_reads_back_what_the_encoder_meant(kind):
-    values = weights(37, 768 if BLOCK_TYPES[kind][0] == 256 else 352)
+    values = weights(37, 768 if BLOCK_TYPES[kind].block_size == 256 else 352)
     data, error = our_encode_with_error(values, kind)
     assert ((reference_decode(data, kind) - values) ** 2).sum() == pytest.approx(error, rel=1e-3)
 
@@ -56,6 +58,27 @@ def test_error_is_no_higher_than_ggmls(kind, has_importance):
         return ((reference_decode(data, kind) - values) ** 2 * (importance if has_importance else 1)).sum()
 
     assert error(our_encode(values, kind, importance)) <= error(ggml_encode(values, kind, importance))
+
+
+@pytest.mark.parametrize("has_importance", [False, True])
+@pytest.mark.parametrize("rest", ["positive", "signed", "one negative in each group"])
+@pytest.mark.parametrize(("spread", "floor"), [(0.02, 1), (0.02, 0.2), (0.3, 1), (1, 0)])
+@pytest.mark.parametrize("kind", ["Q2_K", "Q4_K", "Q5_K"])
+def test_positive_groups_far_from_zero_come_out_as_well_as_in_ggml(kind, spread, floor, rest, has_importance):
+    """These types' offsets cannot be positive, so the free least-squares fit cannot be stored."""
+    rng = np.random.default_rng(0)
+    values = (np.abs(rng.normal(0, spread, (64, 512))) + floor).astype(np.float32)
+    if rest == "signed":
+        values[:, 128:384] = rng.normal(0, spread, (64, 256))
+    elif rest != "positive":
+        values[:, ::16] = -0.001
+    importance = np.exp(rng.normal(size=512)).astype(np.float32) if has_importance else None
+
+    def error(data):
+        return np.sqrt(((reference_decode(data, kind) - values) ** 2 * (importance if has_importance else 1)).sum())
+
+    allowance = np.linalg.norm(values) / 30 if kind == "Q2_K" else 0  # half a step of its 4-bit scales
+    assert error(our_encode(values, kind, importance)) <= 1.2 * error(ggml_encode(values, kind, importance)) + allowance
 
 
 AWKWARD = {

@@ -7,8 +7,9 @@ import gguf
 import numpy as np
 
 from qconvert.base.dtypes import byte_size
+from qconvert.kernels.compensation import Compensation
 from qconvert.kernels.encode import encode
-from qconvert.kernels.operand import floats
+from qconvert.kernels.operand import NOTHING, floats
 from tests.support.references import ggml_library
 
 
@@ -35,7 +36,8 @@ def our_encode(values, kind, importance=None):
 
 def our_encode_with_error(values, kind, importance=None):
     out = np.empty((len(values), byte_size(kind, values.shape[1:])), np.uint8)
-    return out, encode(kind, floats(values), values.shape[1], out, importance)[0]
+    sums = encode(kind, floats(values), NOTHING, values.shape[1], importance, Compensation(), out)
+    return out, sums[0, 0]
 
 
 def reference_decode(data, kind):

@@ -1,7 +1,8 @@
 """Which type each tensor of a GGUF gets: the choice of llama.cpp's converter and `src/llama-quant.cpp`."""
 
+import itertools
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,23 +11,16 @@ import numpy as np
 
 from qconvert.base.dtypes import TORCH_NAMES, block_layout, float_type
 from qconvert.base.errors import fold_names, refusal
+from qconvert.base.storage_types import BLOCK_TYPES
+from qconvert.base.storage_types import OUTTYPES as OUTTYPES
 from qconvert.core.tensor import Tensor
 from qconvert.models import registry
 from qconvert.models.gguf_map import GgufModel
 
-# Each `--outtype`: the type of most tensors, and the number that `general.file_type` holds.
-OUTTYPES = {
-    "f32": ("F32", 0), "f16": ("F16", 1), "bf16": ("BF16", 32), "q8_0": ("Q8_0", 7), "q6_k": ("Q6_K", 18),
-    "q5_k_m": ("Q5_K", 17), "q5_k_s": ("Q5_K", 16), "q5_1": ("Q5_1", 9), "q5_0": ("Q5_0", 8),
-    "q4_k_m": ("Q4_K", 15), "q4_k_s": ("Q4_K", 14), "q4_1": ("Q4_1", 3), "q4_0": ("Q4_0", 2),
-    "iq4_nl": ("IQ4_NL", 25), "iq4_xs": ("IQ4_XS", 30),
-    "q3_k_l": ("Q3_K", 13), "q3_k_m": ("Q3_K", 12), "q3_k_s": ("Q3_K", 11), "q2_k": ("Q2_K", 10),
-}  # fmt: skip
-TENSOR_TYPES = tuple(dict.fromkeys(dtype for dtype, _ in OUTTYPES.values()))
-UNSEARCHED = (*TORCH_NAMES, "Q8_0")  # plainly rounded, so an imatrix changes nothing
+TENSOR_TYPES = (*TORCH_NAMES, *BLOCK_TYPES)
+# These are plainly rounded, so an imatrix changes nothing.
+UNSEARCHED = (*TORCH_NAMES, *(name for name, record in BLOCK_TYPES.items() if not (record.peaks or record.insets)))
 
-# For rows that are not whole blocks of 256: a type with blocks of 32.
-_FALLBACKS = {"Q2_K": "Q4_0", "Q3_K": "Q4_0", "Q4_K": "Q5_0", "Q5_K": "Q5_1", "Q6_K": "Q8_0", "IQ4_XS": "IQ4_NL"}
 # Norms, routers, position tables and short convolutions, which ggml uses as F32 or which are too touchy to round.
 _ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d|cls\.output)\.weight$")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
@@ -148,9 +142,9 @@ def projector_types(model: GgufModel, outtype: str) -> dict[str, str]:
 
 def fitting_type(wanted: str, width: int) -> str:
     """`wanted`, or what llama.cpp falls back to when rows of `width` are not whole blocks of it."""
-    return next(
-        dtype for dtype in (wanted, _FALLBACKS.get(wanted, "F16"), "F16") if width % block_layout(dtype)[0] == 0
-    )
+    while width % block_layout(wanted)[0]:
+        wanted = BLOCK_TYPES[wanted].fallback
+    return wanted
 
 
 class _Rules:
@@ -164,32 +158,30 @@ class _Rules:
 
         heads = number("attention.head_count")
         kv_heads = number("attention.head_count_kv", heads)
-        self._outtype, self._has_imatrix = outtype, has_imatrix
-        self._layers, self._experts = number("block_count"), number("expert_count")
+        self._outtype = outtype
+        self._has_imatrix = has_imatrix
+        self._layers = number("block_count")
+        self._experts = number("expert_count")
         self._shares_values = kv_heads > 0 and heads // kv_heads >= 4
         is_70b = registry.architecture(architecture).is_70b
         self._is_70b = is_70b is not None and is_70b(self._layers, heads, kv_heads)
         self._value_count = sum(name.endswith(_VALUES) for name in names)
-        self._seen: Counter[str] = Counter()
+        self._value_numbers, self._down_numbers = itertools.count(), itertools.count()
 
     def next_type(self, name: str) -> str | None:
         if self._experts == 8 and name.endswith((*_VALUES, "attn_k.weight")):
             return "Q8_0"
         if name.endswith(_VALUES):
-            dtype = self._value_type(self._count("value")) or OUTTYPES[self._outtype][0]
+            dtype = self._value_type(next(self._value_numbers)) or OUTTYPES[self._outtype][0]
             return "Q5_K" if self._is_70b and dtype in ("Q3_K", "Q4_K") else dtype
         if "ffn_down" in name:
-            return self._down_type(_layer(name) if self._experts > 1 else self._count("down"))
+            return self._down_type(_layer(name) if self._experts > 1 else next(self._down_numbers))
         if name.endswith("attn_output.weight"):
             if self._experts != 8:
                 return {"q2_k": "Q3_K", "q3_k_m": "Q4_K", "q3_k_l": "Q5_K"}.get(self._outtype)
             if self._outtype in ("q2_k", "q3_k_s", "q3_k_m", "q4_k_s", "q4_k_m", "iq4_nl", "iq4_xs"):
                 return "Q5_K"
         return None
-
-    def _count(self, kind: str) -> int:
-        self._seen[kind] += 1
-        return self._seen[kind] - 1
 
     def _value_type(self, index: int) -> str | None:
         match self._outtype:

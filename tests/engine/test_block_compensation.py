@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from qconvert.base.dtypes import BLOCK_TYPES, NUMPY_TYPES
+from qconvert.base.dtypes import NUMPY_TYPES
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.core import views
 from qconvert.core.lowrank import Merged
 from qconvert.core.packing import FOUR_BIT
 from qconvert.core.plan import Entry, WeightFile
 from qconvert.engine.executor import run
-from qconvert.kernels.nibbles import NF4_LEVELS
+from qconvert.kernels.codebooks import NF4_LEVELS
 from tests.support.ggml import ggml_encode, reference_decode
 
 RNG = np.random.default_rng(0)

@@ -1,19 +1,17 @@
 """Finding the update in weights that another tool merged from an NF4 base.
 
 Such weights are NF4's 16 levels, times a scale for each 64, plus something small. The nearest levels and their
-least-squares scale give the base back, and the rest is the update with its 16-bit rounding.
+least-squares scale give the base back, and the residual is the update with its 16-bit rounding.
 """
 
-from qconvert.kernels.floats import rounded_to
+from qconvert.kernels.codebooks import nearest_nf4
+from qconvert.kernels.floats import clamp, inverse, rounded_to
 from qconvert.kernels.jit import step
-from qconvert.kernels.lanes import LANES, absolute, fma, load, lookup, maximum, minimum, splat, store, total, where
-from qconvert.kernels.nibbles import NF4_LEVELS
+from qconvert.kernels.lanes import LANES, absolute, fma, load, maximum, minimum, splat, store, total, where
 from qconvert.kernels.operand import BF16
 from qconvert.kernels.panel import Panel
-from qconvert.kernels.search import inverse, midpoints, nearest_level
 
 NF4_BLOCK = 64
-_MIDPOINTS = midpoints(NF4_LEVELS)
 # Ordinary weights lie about 0.03 of their block's largest away from the levels, as a root mean square.
 _CLOSE = 0.022
 _SCALE_ERROR = 0.0006
@@ -22,8 +20,8 @@ UNSEEN = 0.09
 
 
 @step
-def off_the_levels(panel: Panel, rows: int, columns: int) -> bool:
-    """Put each value's distance from its NF4 level in `panel.update`. Returns whether they lie close."""
+def find_residual(panel: Panel, rows: int, columns: int) -> bool:
+    """Put each value's residual from its NF4 level in `panel.update`. Returns whether they lie close."""
     distance = splat(0)
     for first in range(0, columns * LANES, NF4_BLOCK * LANES):
         last = first + NF4_BLOCK * LANES
@@ -33,20 +31,22 @@ def off_the_levels(panel: Panel, rows: int, columns: int) -> bool:
         per_peak = inverse(peak)
         for at in range(first, last, LANES):
             x = load(panel.values, at)
-            level = lookup(NF4_LEVELS, nearest_level(_MIDPOINTS, -0.72, 0.1, x * per_peak))
-            sum_ll, sum_lx = fma(level, level, sum_ll), fma(level, x, sum_lx)
+            level = nearest_nf4(x * per_peak)
+            sum_ll = fma(level, level, sum_ll)
+            sum_lx = fma(level, x, sum_lx)
             store(panel.update, at, level)
         scale = sum_lx * inverse(sum_ll)
         # A base is usually unpacked to bf16, whose rounding is as large as an update. Use it where it fits.
         for at in range(first, last, LANES):
             x, base = load(panel.values, at), load(panel.update, at) * scale
-            rest, rest_in_bf16 = x - base, x - rounded_to(BF16, base)
-            squares, squares_in_bf16 = fma(rest, rest, squares), fma(rest_in_bf16, rest_in_bf16, squares_in_bf16)
+            residual, residual_in_bf16 = x - base, x - rounded_to(BF16, base)
+            squares = fma(residual, residual, squares)
+            squares_in_bf16 = fma(residual_in_bf16, residual_in_bf16, squares_in_bf16)
         for at in range(first, last, LANES):
             x, base = load(panel.values, at), load(panel.update, at) * scale
             # The scale is an estimate, so a level near the middle of two bf16 values may have gone to either.
             a, b = rounded_to(BF16, base * (1 - _SCALE_ERROR)), rounded_to(BF16, base * (1 + _SCALE_ERROR))
-            in_bf16 = minimum(maximum(x, minimum(a, b)), maximum(a, b))
+            in_bf16 = clamp(x, minimum(a, b), maximum(a, b))
             store(panel.update, at, x - where(squares_in_bf16 < 1.5 * squares, in_bf16, base))
         distance += squares * per_peak * per_peak
     return bool(total(distance) < _CLOSE**2 * rows * columns)

@@ -6,7 +6,7 @@ from qconvert.base.dtypes import Floats
 from qconvert.base.memory import scratch
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import Tensor
-from qconvert.kernels.neighbours import dot
+from qconvert.kernels.rounding import dot
 
 
 class Merges:

@@ -14,7 +14,7 @@ from qconvert.base.errors import Refusal
 from qconvert.core import views
 from qconvert.core.plan import Entry, WeightFile
 from qconvert.engine.executor import run
-from tests.engine.keep.test_steering import FLOATS, NF4, UNIT_UPDATE, kept, merged
+from tests.engine.test_block_compensation import FLOATS, NF4, UNIT_UPDATE, kept, merged
 from tests.support import tiny
 from tests.support.kept import Yardstick
 from tests.support.references import GOLDEN, ROOT
@@ -131,7 +131,7 @@ def test_verify_passes_it_and_still_finds_a_wrong_scale(tmp_path, scale, keep_up
 
 
 @pytest.mark.skipif(not get_host_cpu_features().get("avx2"), reason="this CPU cannot run AVX2 code")
-def test_the_pushed_bytes_are_the_same_on_an_older_cpu(tmp_path):
+def test_the_compensated_bytes_are_the_same_on_an_older_cpu(tmp_path):
     base, adapter = GOLDEN / "tiny" / "base", GOLDEN / "tiny" / "adapter"
     for name, keep_update in (("host", True), ("plain", False)):
         qconvert.merge(base, adapters=[adapter], weights=[0.001], output=tmp_path / name, keep_update=keep_update)

@@ -1,1 +1,0 @@
-"""Keeping an adapter's update whole through quantization, and measuring how much arrived."""
