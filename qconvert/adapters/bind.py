@@ -13,7 +13,7 @@ from qconvert.base.errors import fold_names, refusal, show_shape
 from qconvert.base.warning import warn
 from qconvert.core import views
 from qconvert.core.dora import Term
-from qconvert.core.factors import Factors
+from qconvert.core.lowrank import LowRank
 from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy
 from qconvert.models.loading import check_mlx_layout
@@ -122,7 +122,7 @@ class Binder:
         else:
             model.tensors[name] = views.constant(bias.array() + self._weight * lora.bias.array(), bias.dtype)
 
-    def _is_input_first(self, name: str, factors: Factors) -> bool:
+    def _is_input_first(self, name: str, factors: LowRank) -> bool:
         if self._conv1d or not self._adapter.lora_config.fan_in_fan_out or "auto_map" not in self._model.config:
             return self._conv1d and bool(_CONV1D.search(name))
         # The model's own code may use Conv1D under any name, and QLoRA keeps the flag even where it is wrong.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from qconvert.base.errors import Refusal, refusal
-from qconvert.core.factors import Factors
+from qconvert.core.lowrank import LowRank
 from qconvert.core.tensor import Tensor
 
 _SAVE_AGAIN = "save the adapter again, or use an earlier checkpoint"
@@ -18,7 +18,7 @@ class Lora:
     """A low-rank update to a module's weight."""
 
     module: str
-    factors: Factors  # [out, in] with the scale folded in; [tokens, width] for an embedding
+    factors: LowRank  # [out, in] with the scale folded in; [tokens, width] for an embedding
     zero: bool
     kernel: tuple[int, ...] = ()  # a convolution's [in, k...], which the factors flatten
     embedding: bool = False

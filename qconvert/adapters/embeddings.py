@@ -8,6 +8,7 @@ from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import Refusal, refusal
 from qconvert.core import views
+from qconvert.core.dora import Term
 from qconvert.core.tensor import same_end, same_values
 from qconvert.models import anatomy, registry
 from qconvert.models.family import Trait
@@ -91,12 +92,7 @@ class Embeddings:
         """Keep the tie if training did. Returns the names of the tensors that untying added."""
         model, added = self._model, []
         if self.tied and self.embedding and self.head:
-            ours, theirs = model.terms.get(self.embedding, []), model.terms.get(self.head, [])
-            alike = len(ours) == len(theirs) and all(
-                a is b or (not a.magnitude and not b.magnitude and a.weight == b.weight and a.factors.equals(b.factors))
-                for a, b in zip(ours, theirs, strict=True)
-            )
-            if not alike or not same_values(model.tensors[self.embedding], model.tensors[self.head]):
+            if not self._are_alike(self.embedding, self.head):
                 added = self._untie(self.head)
             elif not self._head_stored:
                 del model.tensors[self.head]
@@ -105,6 +101,11 @@ class Embeddings:
             if self.embedding and (name in model.tensors or added):
                 model.tensors[name] = model.tensors[self.embedding]
         return added
+
+    def _are_alike(self, first: str, second: str) -> bool:
+        ours, theirs = (self._model.terms.get(name, []) for name in (first, second))
+        has_same_terms = len(ours) == len(theirs) and all(map(_is_same_term, ours, theirs))
+        return has_same_terms and same_values(self._model.tensors[first], self._model.tensors[second])
 
     def _untie(self, head: str) -> list[str]:
         model = self._model
@@ -123,6 +124,12 @@ class Embeddings:
             model.config["scale_decoder_outputs"] = False
         model.notes.append("training made the embedding and the head differ, so they are no longer tied")
         return [head]
+
+
+def _is_same_term(first: Term, second: Term) -> bool:
+    if first is second or first.magnitude or second.magnitude:
+        return first is second
+    return first.weight == second.weight and all(map(same_values, first.factors.factors(), second.factors.factors()))
 
 
 def missed_scale(model: WorkingCopy, adapter: Adapter, name: str) -> float:

@@ -9,6 +9,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.edits import ParameterLora, misfit
 from qconvert.adapters.trainers import unsloth
@@ -17,7 +19,7 @@ from qconvert.base import limits
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import refusal, show_shape
 from qconvert.base.memory import recent
-from qconvert.core.factors import Factors, product, stack
+from qconvert.core.lowrank import LowRank, product, stack
 from qconvert.models import registry
 from qconvert.models.family import Trait
 from qconvert.models.names import ends_with
@@ -35,11 +37,13 @@ class Place:
     names: Sequence[Sequence[str]]  # for each expert, its tensor or its two halves; or one whole tensor
     whole: bool
 
-    def spread(self, factors: Factors) -> Iterator[tuple[str, Factors]]:
+    def spread(self, factors: LowRank) -> Iterator[tuple[str, LowRank]]:
         for index, names in enumerate(self.names):
             part = factors if self.whole else factors.expert(index)
-            for which, name in enumerate(names):
-                yield name, part.half(which) if len(names) == 2 else part
+            if len(names) == 1:
+                yield names[0], part
+            else:
+                yield from zip(names, map(part.take_rows, np.arange(part.rows).reshape(2, -1)), strict=True)
 
 
 def find_place(model: WorkingCopy, module: str, parameter: str) -> Place | None:
@@ -55,7 +59,7 @@ def find_place(model: WorkingCopy, module: str, parameter: str) -> Place | None:
     return Place((len(experts), len(pieces) * first.rows, first.width), experts, whole=False)
 
 
-def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str, Factors, bool]]:
+def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str, LowRank, bool]]:
     """For PEFT's `target_parameters`: each tensor's name, its update, and whether that is zero."""
     modules: dict[str, list[ParameterLora]] = defaultdict(list)
     for lora in adapter.edits.parameter_loras:
@@ -124,7 +128,7 @@ def _fits(lora: ParameterLora, shape: tuple[int, ...]) -> bool:
     return shape == sides and len(lora.b.shape) == 2
 
 
-def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> Factors:
+def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> LowRank:
     """A is [experts·rank, x], expert by expert. B is [y, rank·experts], interleaved, or else grouped as A is."""
     a, b = lora.a, lora.b
     rank, rows = a.rows // experts, b.shape[0]
@@ -133,7 +137,7 @@ def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> Factors:
         values = recent(b, b.array)
         return values.reshape(rows, experts, rank)[:, index].copy() if grouped else values[:, index::experts].copy()
 
-    return Factors((experts, rows, a.width), rank, left, lambda index: a.read(index * rank, (index + 1) * rank))
+    return LowRank((experts, rows, a.width), rank, left, lambda index: a.read(index * rank, (index + 1) * rank))
 
 
 def _is_direct(model: WorkingCopy, adapter: Adapter) -> bool:
@@ -158,10 +162,10 @@ class Regrouping:
 
     def __init__(self, model: WorkingCopy, adapter: Adapter) -> None:
         self._model, self._adapter = model, adapter
-        self._singles: dict[tuple[str, str], dict[int, Factors]] = defaultdict(dict)
-        self._stacks: dict[tuple[str, str], Factors] = {}
+        self._singles: dict[tuple[str, str], dict[int, LowRank]] = defaultdict(dict)
+        self._stacks: dict[tuple[str, str], LowRank] = {}
 
-    def accept(self, module: str, factors: Factors) -> bool:
+    def accept(self, module: str, factors: LowRank) -> bool:
         if len(factors.shape) == 3:
             owner, _, projection = module.rpartition(".")
             self._stacks[owner, self._plain(projection)] = factors
@@ -171,7 +175,7 @@ class Regrouping:
             return False
         return True
 
-    def bind(self) -> Iterator[tuple[str, Factors]]:
+    def bind(self) -> Iterator[tuple[str, LowRank]]:
         model = self._model
         for owner, projection in (*self._singles, *self._stacks):
             singles = self._singles.get((owner, projection))
@@ -211,7 +215,7 @@ class Regrouping:
             return find_place(self._model, owner, "up_proj"), None  # Tinker's `w1`, where experts have no gate
         return None, None
 
-    def _as_half(self, factors: Factors, half: int) -> Factors:
+    def _as_half(self, factors: LowRank, half: int) -> LowRank:
         rows = factors.shape[-2]
         interleaved = registry.has_trait(self._model.config, Trait.EXPERTS_INTERLEAVED)
         where = slice(half, None, 2) if interleaved else slice(half * rows, (half + 1) * rows)

@@ -9,7 +9,7 @@ from qconvert.adapters.edits import Edits, ParameterLora
 from qconvert.adapters.lora_config import LoraConfig
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import fold_names, refusal
-from qconvert.core.factors import Factors
+from qconvert.core.lowrank import LowRank
 from qconvert.core.tensor import Tensor
 
 # Sizes are the RMS of an update's entries. A language model's weights are about 0.02, and a fine-tune changes them by
@@ -47,7 +47,7 @@ def refuse_implausible(edits: Edits, settings: LoraConfig) -> None:
         raise refusal("adapter-diverged", message, EARLIER_CHECKPOINT, expected=expected, found=found)
 
 
-def dwarfs(update: Factors, weight: Tensor, embedding: bool) -> bool:
+def dwarfs(update: LowRank, weight: Tensor, embedding: bool) -> bool:
     """Whether the update is far beyond what training does to `weight`, judged from a sample of its rows."""
     size = update.rms / _limit(embedding)
     if size < _ALWAYS_PLAUSIBLE:

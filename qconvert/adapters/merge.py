@@ -18,8 +18,7 @@ from qconvert.base.errors import refusal
 from qconvert.core import views
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.dora import DoraMerged, DoraUpdate, Term
-from qconvert.core.factors import total
-from qconvert.core.lowrank import Merged
+from qconvert.core.lowrank import Merged, total
 from qconvert.core.tensor import Tensor
 
 
@@ -106,7 +105,7 @@ def _checked(weights: Sequence[float], count: int) -> list[float]:
 def _merged(base: Tensor, terms: Sequence[Term]) -> Merged:
     """A convolution's update is computed as a matrix, and viewed in the weight's shape."""
     if not any(term.magnitude for term in terms):
-        update = total([term.factors.scaled(term.weight) for term in terms]).tensor()
+        update = total([term.factors.scaled(term.weight) for term in terms])
         return Merged(base, update if update.shape == base.shape else views.reshape(update, base.shape))
     change = DoraUpdate(views.reshape(base, terms[0].factors.shape), terms)
     return DoraMerged(base, change) if change.shape == base.shape else Merged(base, views.reshape(change, base.shape))

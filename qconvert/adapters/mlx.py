@@ -8,7 +8,7 @@ from qconvert.adapters.edits import Edits, Lora, Saved, is_zero, misfit, take, z
 from qconvert.adapters.trainers import mlx_lm, unsloth
 from qconvert.base import limits
 from qconvert.base.errors import fold_names, refusal, show_shape
-from qconvert.core.factors import product
+from qconvert.core.lowrank import product
 from qconvert.core.tensor import Tensor
 from qconvert.models.names import EMBEDDING_MODULES
 

@@ -24,7 +24,7 @@ from qconvert.base import limits
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import fold_names, refusal, show_shape
 from qconvert.core import views
-from qconvert.core.factors import product
+from qconvert.core.lowrank import product
 from qconvert.core.tensor import Tensor
 from qconvert.models.names import ends_with
 

@@ -7,8 +7,7 @@ import numpy as np
 from qconvert.base.dtypes import Bytes, Floats
 from qconvert.base.memory import recent
 from qconvert.core.dora import DoraUpdate
-from qconvert.core.factors import Factors, total
-from qconvert.core.lowrank import LowRank, Merged
+from qconvert.core.lowrank import LowRank, Merged, total
 from qconvert.core.packing import UNRECORDED
 from qconvert.core.tally import Tally
 from qconvert.core.tensor import Parts, Tensor
@@ -17,23 +16,23 @@ from qconvert.core.views import Computed, combined
 
 @dataclass(frozen=True)
 class Change:
-    """An update in the form that a side file holds: merged = gain * base + factors."""
+    """An update in the form that the update file holds: merged = gain * base + factors."""
 
-    factors: Factors
+    factors: LowRank
     gain: Tensor | None = None  # DoRA's, one for each row
 
     def then(self, later: "Change") -> "Change":
         """g2 * (g1 * base + P1) + P2 = (g2 * g1) * base + (g2 * P1 + P2)"""
-        first, own, gain = self.factors, self.gain, later.gain
-        if gain is None:
-            return Change(total([first, later.factors]), own)
-        gained = Factors(first.shape, first.rank, lambda _: first.left(0) * gain.array()[:, None], first.right)
-        both = gain if own is None else combined(np.multiply, own, gain)
-        return Change(total([gained, later.factors]), both)
+        if later.gain is None:
+            return Change(total([self.factors, later.factors]), self.gain)
+        earlier = self.factors.with_row_gain(later.gain.array)
+        gain = combined(np.multiply, self.gain, later.gain) if self.gain else later.gain
+        return Change(total([earlier, later.factors]), gain)
 
     def update(self, merged: Tensor, scale: float) -> Tensor:
         """`scale` times the update that `merged` holds."""
-        product, gain = self.factors.scaled(scale).tensor(), self.gain
+        product = self.factors.scaled(scale)
+        gain = self.gain
         if gain is None:
             return product
 
@@ -52,20 +51,16 @@ def change_of(tensor: Tensor) -> Change | None:
     """None if the tensor has no update, or one of another form, as a convolution's is."""
     if isinstance(tensor, Recalled):
         return tensor.change
-    if not (tensor.parts and tensor.size):
-        return None
-    update, gain = tensor.parts.update, None
-    if isinstance(dora := update, DoraUpdate):
-        update = dora.low_rank
-        gain = Computed((dora.rows,), "F32", lambda _, out: np.copyto(out, dora.row_gain()))
-    if not (isinstance(update, LowRank) and update.shape == tensor.shape):
-        return None
-    return Change(Factors(update.shape, update.rank, update.left, update.right), gain)
+    update = tensor.parts.update if tensor.parts and tensor.size else None
+    if isinstance(update, DoraUpdate):
+        gain = Computed((update.rows,), "F32", lambda _, out: np.copyto(out, update.row_gain()))
+        return Change(update.low_rank, gain)
+    return Change(update) if isinstance(update, LowRank) else None
 
 
 @dataclass(frozen=True)
 class Record:
-    """What a side file says of one tensor."""
+    """What the update file says of one tensor."""
 
     stored: Tensor
     change: Change
@@ -78,7 +73,8 @@ class Recalled(Tensor):
 
     def __init__(self, current: Tensor, record: Record) -> None:
         super().__init__(current.shape, current.dtype)
-        stored, self.change = record.stored, record.change
+        stored = record.stored
+        self.change = record.change
         base = _sum(stored, record.change.update(stored, -record.kept))
         base.packing = UNRECORDED if record.was_packed else None
         update = earlier = record.change.update(stored, 1)

@@ -14,15 +14,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from qconvert.adapters.recalled import Change, Recalled, Record, change_of
-from qconvert.base.dtypes import TORCH_NAMES, Floats
+from qconvert.base.dtypes import TORCH_NAMES
 from qconvert.base.errors import Refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
-from qconvert.core.factors import product
+from qconvert.core.lowrank import product
 from qconvert.core.plan import DeferredFile, Entry, Outcome, WeightFile
 from qconvert.core.stored import Stored
-from qconvert.core.tensor import Tensor, pieces
-from qconvert.core.views import Computed
+from qconvert.core.tensor import Tensor
+from qconvert.core.views import reshape
 from qconvert.formats.json_file import parse_object
 from qconvert.formats.safetensors import read_header, weight_file
 
@@ -33,14 +33,14 @@ _CHUNK_BYTES = 1 << 20
 
 
 def plan_update_file(files: Sequence[WeightFile]) -> DeferredFile | None:
-    """The side file for these shards."""
+    """The update file for these shards."""
     updates = {entry: update for file in files for entry in file.entries if (update := change_of(entry.tensor))}
     if not updates:
         return None
     factors = [factor for entry, update in updates.items() for factor in _factor_entries(entry.name, update)]
     factors += [Entry(f"{entry.name}.gain", update.gain, "F32") for entry, update in updates.items() if update.gain]
 
-    def side_file(records: Mapping[Entry, tuple[float, int, int]]) -> WeightFile:
+    def update_file(records: Mapping[Entry, tuple[float, int, int]]) -> WeightFile:
         # Fields of fixed width, so that the plan knows the file's size.
         texts = {
             entry.name: f"{_base_kind(entry.tensor)} {kept:+.4f} {probe:08x} {whole:08x}"
@@ -58,9 +58,9 @@ def plan_update_file(files: Sequence[WeightFile]) -> DeferredFile | None:
             share = outcome.tally.kept_of_all
             kept = 1 if share is None else min(max(share, 0), 2)
             records[entry] = kept, _probe(written[entry.name]), outcome.checksum
-        run([side_file(records)], folder, threads, None, keep_update=False)
+        run([update_file(records)], folder, threads, None, keep_update=False)
 
-    return DeferredFile(NAME, side_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
+    return DeferredFile(NAME, update_file(dict.fromkeys(updates, (0, 0, 0))).nbytes, write)
 
 
 def _base_kind(tensor: Tensor) -> str:
@@ -68,26 +68,22 @@ def _base_kind(tensor: Tensor) -> str:
 
 
 def _factor_entries(name: str, change: Change) -> list[Entry]:
-    update = change.factors.tensor()
-
-    def entry(side: str, rows: int, width: int) -> Entry:
-        def fill(start: int, out: Floats) -> None:
-            for index, first, part in pieces(start, len(out), rows):
-                out[part] = getattr(update, side)(index)[first : first + part.stop - part.start]
-
-        return Entry(f"{name}.{side}", Computed((update.rows // update.matrix_rows, rows, width), "F32", fill), "BF16")
-
-    return [entry("left", update.matrix_rows, update.rank), entry("right", update.rank, update.width)]
+    return [
+        Entry(f"{name}.{side}", reshape(factor, (-1, *factor.shape[-2:])), "BF16")
+        for side, factor in zip(("left", "right"), change.factors.factors(), strict=True)
+    ]
 
 
 def recall_update(checkpoint: Checkpoint) -> Checkpoint:
-    """The checkpoint with the update that its folder holds among its tensors' `parts`, if the side file is still true.
+    """The checkpoint with its folder's update among its tensors' `parts`, if the update file is still true.
 
     Adapters may have been merged on top. They rename and share tensors, so these are found by identity.
     """
     path = checkpoint.folder / NAME
     if not path.is_file():
         return checkpoint
+    if checkpoint.unmerged and any(tensor.packing for tensor in checkpoint.unmerged.values()):
+        return checkpoint  # the new adapters were trained on these rounded weights, whatever they kept of the update
     try:
         records = _read_records(checkpoint.unmerged or checkpoint.tensors, path)
     except (Refusal, ValueError) as reason:
@@ -99,11 +95,9 @@ def recall_update(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     recalled: dict[Tensor, Tensor] = {}
     for tensor in checkpoint.tensors.values():
-        if record := records.get(tensor.parts.base if tensor.parts else tensor):
-            recalled[tensor] = Recalled(tensor, record)
-    return replace(
-        checkpoint, tensors={name: recalled.get(tensor, tensor) for name, tensor in checkpoint.tensors.items()}
-    )
+        record = records.get(tensor.parts.base if tensor.parts else tensor)
+        recalled[tensor] = Recalled(tensor, record) if record else tensor
+    return replace(checkpoint, tensors={name: recalled[tensor] for name, tensor in checkpoint.tensors.items()})
 
 
 def _read_records(tensors: Mapping[str, Tensor], path: Path) -> dict[Tensor, Record]:
@@ -115,37 +109,38 @@ def _read_records(tensors: Mapping[str, Tensor], path: Path) -> dict[Tensor, Rec
     records: dict[Tensor, Record] = {}
     for name, text in parse_object(metadata.get("tensors", ""), "its record").items():
         base_kind, kept, probe, whole = str(text).split()
-        stored, left, right = tensors.get(name), factors.get(f"{name}.left"), factors.get(f"{name}.right")
+        stored = tensors.get(name)
         if stored and stored.packing:
             raise ValueError(f"the merged weights are packed as {stored.packing}")
         if not isinstance(stored, Stored) or stored.dtype not in TORCH_NAMES or _probe(stored) != int(probe, 16):
             raise changed
-        # The side file is written last, so only a shard that is newer needs reading in full.
+        # The update file is written last, so only a shard that is newer needs reading in full.
         if stored.file.modified > written and _checksum(stored) != int(whole, 16):
             raise changed
-        gain = factors.get(f"{name}.gain")
+        left, right, gain = (factors.get(f"{name}.{part}") for part in ("left", "right", "gain"))
         if not (left and right and _fit(stored, left, right, gain) and 0 <= float(kept) <= 2):
             raise ValueError(f"its record of `{name}` is damaged")
-        change = Change(replace(product(left, right), shape=stored.shape), gain)
-        records[stored] = Record(stored, change, float(kept), base_kind == "packed")
+        stack = stored.shape[:-2]
+        update = product(reshape(left, stack + left.shape[1:]), reshape(right, stack + right.shape[1:]))
+        records[stored] = Record(stored, Change(update, gain), float(kept), was_packed=base_kind == "packed")
     return records
 
 
 def _fit(stored: Stored, left: Stored, right: Stored, gain: Stored | None) -> bool:
     if gain and (gain.shape, gain.dtype) != ((stored.rows,), "F32"):
         return False
-    count, rank = stored.rows // max(1, stored.matrix_rows), left.width
-    shapes = (count, stored.matrix_rows, rank), (count, rank, stored.width)
+    count = stored.rows // max(1, stored.matrix_rows)
+    shapes = (count, stored.matrix_rows, left.width), (count, left.width, stored.width)
     return (left.shape, right.shape) == shapes and left.dtype == right.dtype == "BF16" and left.size * right.size > 0
 
 
 def _probe(stored: Stored) -> int:
-    return zlib.crc32(stored.byte_range(0, min(stored.nbytes, _PROBE_BYTES), "side file").data)
+    return zlib.crc32(stored.byte_range(0, min(stored.nbytes, _PROBE_BYTES), "update file").data)
 
 
 def _checksum(stored: Stored) -> int:
     from qconvert.kernels.finite import checksum
 
     starts = range(0, stored.nbytes, _CHUNK_BYTES)
-    chunks = (stored.byte_range(at, min(at + _CHUNK_BYTES, stored.nbytes), "side file") for at in starts)
+    chunks = (stored.byte_range(at, min(at + _CHUNK_BYTES, stored.nbytes), "update file") for at in starts)
     return sum(map(checksum, chunks)) % 2**32

@@ -6,9 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from qconvert.base.dtypes import Floats
-from qconvert.base.memory import recent, scratch
-from qconvert.core.factors import Factors, total
-from qconvert.core.lowrank import LowRank, Merged
+from qconvert.base.memory import recent
+from qconvert.core.lowrank import LowRank, Merged, total
 from qconvert.core.tensor import Parts, Tensor
 
 
@@ -16,7 +15,7 @@ from qconvert.core.tensor import Parts, Tensor
 class Term:
     """One adapter's update to one tensor, laid out as that tensor is, or flattened for a convolution."""
 
-    factors: Factors
+    factors: LowRank
     weight: float
     magnitude: Tensor | None = None  # DoRA's
     by_column: bool = False
@@ -31,9 +30,9 @@ class DoraUpdate(Tensor):
 
     def __init__(self, base: Tensor, terms: Sequence[Term]) -> None:
         super().__init__(base.shape, "F32")
-        self._base, self._terms = base, terms
-        self._unscaled = [Merged(base, term.factors.tensor()) for term in terms]
-        self.low_rank: LowRank = total([self._with_gains(index) for index in range(len(terms))]).tensor()
+        self._base = base
+        self._terms = terms
+        self.low_rank = total([self._with_gains(index) for index in range(len(terms))])
 
     def row_gain(self) -> Floats:
         """What each row of the base ends up multiplied by."""
@@ -46,11 +45,12 @@ class DoraUpdate(Tensor):
         """Fill `out` with the update or the merged rows. Returns the base's rows, in a scratch buffer."""
         from qconvert.kernels.lengths import set_lengths
 
-        rows, first = slice(start, start + len(out)), self._terms[0]
+        rows = slice(start, start + len(out))
+        first = self._terms[0]
         base = self._base.read_scratch(start, start + len(out), "dora")
         if len(self._terms) == 1 and first.weight == 1 and first.magnitude and not first.by_column:
             # The usual case needs no other pass: a tile holds all that its rows' lengths depend on.
-            self._unscaled[0].parts.update.read_into(start, out)
+            first.factors.read_into(start, out)
             lengths = recent(first.magnitude, first.magnitude.array).reshape(self.rows)  # the kernel trusts its size
             set_lengths(base, lengths[rows], not with_base, out)
             return base
@@ -63,19 +63,22 @@ class DoraUpdate(Tensor):
 
     def _gain(self, index: int) -> Floats:
         """One term's g, at the cost of a pass over the matrix."""
-        term, source = self._terms[index], self._unscaled[index]
+        term = self._terms[index]
 
         def compute() -> Floats:
             assert term.magnitude
+            source = Merged(self._base, term.factors)
             squares = np.zeros(term.magnitude.size)
             for start, stop in source.tiles(1 << 18):
-                tile = scratch("dora-lengths", (stop - start, self.width), np.float32)
-                source.read_into(start, tile)
+                tile = source.read_scratch(start, stop, "dora-lengths")
                 if term.by_column:
                     squares += np.einsum("ij,ij->j", tile, tile)
                 else:
                     squares[start:stop] = np.einsum("ij,ij->i", tile, tile)
-            return _ratio(term.magnitude.array(), squares.astype(np.float32))
+            lengths = np.sqrt(squares.astype(np.float32))
+            gain = np.zeros_like(lengths)  # weights that are all zero have no direction, and stay zero
+            np.divide(term.magnitude.array(), lengths, out=gain, where=lengths != 0)
+            return gain
 
         return recent((self, "gain", index), compute)
 
@@ -87,20 +90,15 @@ class DoraUpdate(Tensor):
                 gain *= 1 + term.weight * (self._gain(index) - 1)
         return gain
 
-    def _with_gains(self, index: int) -> Factors:
+    def _with_gains(self, index: int) -> LowRank:
         term = self._terms[index]
-        factors = term.factors.scaled(term.weight)
 
         def gain(by_column: bool) -> Floats:
             later = self._carried(index + 1, by_column)
             return later * self._gain(index) if term.magnitude and term.by_column == by_column else later
 
-        return Factors(
-            self.shape,
-            factors.rank,
-            lambda _: factors.left(0) * gain(False)[:, None],
-            lambda _: factors.right(0) * gain(True),
-        )
+        factors = term.factors.scaled(term.weight)
+        return factors.with_row_gain(lambda: gain(by_column=False)).with_column_gain(lambda: gain(by_column=True))
 
 
 class DoraMerged(Merged):
@@ -117,9 +115,3 @@ class DoraMerged(Merged):
     def read_with_base(self, start: int, out: Floats) -> Floats:
         """Also returns the base's rows, in a scratch buffer."""
         return self._update.compute(start, out, with_base=True)
-
-
-def _ratio(magnitudes: Floats, squares: Floats) -> Floats:
-    """Weights that are all zero have no direction, and stay zero."""
-    ratio: Floats = np.divide(magnitudes, np.sqrt(squares), out=np.zeros_like(squares), where=squares != 0)
-    return ratio

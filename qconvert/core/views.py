@@ -36,6 +36,22 @@ def zeros(shape: Sequence[int], dtype: str = "F32") -> Tensor:
     return Computed(shape, dtype, lambda start, out: out.fill(0))
 
 
+def from_matrices(shape: Sequence[int], matrix: Callable[[int], Floats], dtype: str = "F32") -> Tensor:
+    """A matrix or a stack, of which `matrix(i)` gives matrix i whole."""
+
+    def fill(start: int, out: Floats) -> None:
+        for index, first, part in pieces(start, len(out), shape[-2]):
+            out[part] = matrix(index)[first : first + part.stop - part.start]
+
+    return Computed(shape, dtype, fill)
+
+
+def read_matrix(tensor: Tensor, index: int) -> Floats:
+    """One matrix of a stack. A stack of one gives that for every index."""
+    first = index * tensor.matrix_rows % tensor.rows
+    return tensor.read(first, first + tensor.matrix_rows)
+
+
 def mapped(tensor: Tensor, function: Callable[[Floats], ArrayLike]) -> Tensor:
     """`function` applied to the values, a [count, width] block at a time, in float32.
 
@@ -162,14 +178,9 @@ def transpose(tensor: Tensor) -> Tensor:
 
     def build(source: Tensor) -> Tensor:
         def flipped(index: int) -> Floats:
-            rows = source.matrix_rows
-            return recent((view, index), lambda: source.read(index * rows, (index + 1) * rows)).T
+            return recent((view, index), lambda: read_matrix(source, index)).T
 
-        def fill(start: int, out: Floats) -> None:
-            for index, first, part in pieces(start, len(out), source.width):
-                out[part] = flipped(index)[first : first + part.stop - part.start]
-
-        view = Computed((*source.shape[:-2], source.width, source.matrix_rows), source.dtype, fill)
+        view = from_matrices((*source.shape[:-2], source.width, source.matrix_rows), flipped, source.dtype)
         return view
 
     return _with_parts(build, tensor)

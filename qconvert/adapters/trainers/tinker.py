@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from qconvert.adapters.edits import Lora
-from qconvert.core.factors import total
+from qconvert.core.lowrank import total
 from qconvert.core.tensor import Tensor
 
 # The head is `unembed_tokens`. For a tied base, `build_lora_adapter` renames it `embed_tokens`, which it is not: it

@@ -48,7 +48,7 @@ def as_trained(lora: Lora, weight: Tensor, text_config: dict[str, Any], place: L
     places = np.arange(weight.rows).reshape(heads, -1, 2).transpose(0, 2, 1).ravel()
     if text_config.get("model_type") in _NEVER_REORDERED:
         if place and (_EPOCH.fullmatch(place.folder.name) or has_own_format(place.files())):
-            return replace(lora, factors=lora.factors.with_rows(np.argsort(places)))
+            return replace(lora, factors=lora.factors.take_rows(np.argsort(places)))
         warn(  # people who write a config by hand give it the same few keys
             "if torchtune wrote this adapter, it reordered `q_proj` and `k_proj` wrongly for this model: "
             "put its `adapter_model.pt` beside the adapter, and that is undone"

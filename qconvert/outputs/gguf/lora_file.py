@@ -4,7 +4,6 @@ A family reorders, splits, stacks and transposes matrices, and the factors must 
 the family, the checkpoint is converted with each update replaced by the numbers of its rows, or of its columns.
 """
 
-import itertools
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -16,7 +15,7 @@ from qconvert.base.dtypes import Floats
 from qconvert.base.errors import Refusal, fold_names, refusal
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import LowRank, Merged
-from qconvert.core.tensor import Tensor, pieces, same_end
+from qconvert.core.tensor import Tensor, same_end
 from qconvert.core.views import Computed, transpose
 
 Convert: TypeAlias = Callable[[Checkpoint], Mapping[str, Tensor]]
@@ -54,9 +53,7 @@ def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[s
     tensors = {}
     for name, update in updates.items():
         product = update if isinstance(update, LowRank) else numbering.factors(name, update)
-        stack = product.shape[:-2]
-        left = _by_matrix((*stack, product.matrix_rows, product.rank), product.left)
-        right = _by_matrix((*stack, product.rank, product.width), product.right)
+        left, right = product.factors()
         # The embedding is looked up, not multiplied: its `lora_a` has a row for each token.
         pair = (left, transpose(right)) if name == "token_embd.weight" else (right, left)
         tensors[f"{name}.lora_a"], tensors[f"{name}.lora_b"] = pair
@@ -66,27 +63,30 @@ def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[s
 def _updates_tied_pair(converted: Mapping[str, Tensor]) -> bool:
     """The GGUF of a tied base has one tensor for the embedding and the head, so a LoRA can reach neither alone."""
     pair = [converted[name] for name in ("token_embd.weight", "output.weight") if name in converted]
-    bases = [tensor.parts.base if tensor.parts else tensor for tensor in pair]
-    return any(tensor.parts for tensor in pair) and same_end(bases[0], bases[-1])
+    return any(tensor.parts for tensor in pair) and same_end(_base_of(pair[0]), _base_of(pair[-1]))
+
+
+def _base_of(tensor: Tensor) -> Tensor:
+    return tensor.parts.base if tensor.parts else tensor
 
 
 def _low_rank_updates(checkpoint: Checkpoint, dropped: set[str]) -> dict[str, LowRank]:
-    before, sources, others = checkpoint.unmerged or checkpoint.tensors, {}, []
+    before = checkpoint.unmerged or checkpoint.tensors
+    sources = {}
+    others = []
     for name in before | checkpoint.tensors:
-        tensor, original = checkpoint.tensors.get(name), before.get(name)
         if name in dropped:
             continue
-        parts = tensor.parts if tensor else None
-        if not tensor or not original or not _is_copy(parts.base if parts else tensor, original):
+        tensor = checkpoint.tensors.get(name)
+        if not tensor or name not in before or not _is_copy(_base_of(tensor), before[name]):
             others.append(name)
-        elif parts and isinstance(parts.update, LowRank):
-            sources[name] = parts.update
-        elif parts:
+        elif tensor.parts and isinstance(tensor.parts.update, LowRank):
+            sources[name] = tensor.parts.update
+        elif tensor.parts:
             others.append(name)
     if others:
-        raise _cannot_carry(
-            f"the change to {fold_names(others)}, which is more than a plain LoRA on the base's weights"
-        )
+        what = f"the change to {fold_names(others)}, which is more than a plain LoRA on the base's weights"
+        raise _cannot_carry(what)
     return sources
 
 
@@ -111,6 +111,7 @@ class _Block:
 
     source: LowRank
     matrix: int
+    ranks: slice  # its share of the converted matrix's rank
     places: slice | Numbers
     rows: slice | Numbers
     columns: slice | Numbers
@@ -120,9 +121,14 @@ class _Numbering:
     """Rows count from 1 through all the updates, and columns from 1 in each; 0 is a value that no update changes."""
 
     def __init__(self, checkpoint: Checkpoint, sources: dict[str, LowRank], convert: Convert) -> None:
-        self._matrices = [(source, index) for source in sources.values() for index in range(_matrix_count(source))]
+        self._matrices: list[tuple[LowRank, int]] = []
+        firsts: dict[str, int] = {}  # the number of each update's first row
+        first = 1
+        for name, source in sources.items():
+            self._matrices += [(source, index) for index in range(source.rows // source.matrix_rows)]
+            firsts[name] = first
+            first += source.rows
         self._firsts = np.cumsum([1, *(source.matrix_rows for source, _ in self._matrices)])
-        firsts = dict(zip(sources, itertools.accumulate((s.rows for s in sources.values()), initial=1), strict=False))
 
         def converted(numbers: Callable[[int, tuple[int, ...]], NDArray[Any]]) -> dict[str, Tensor]:
             def numbered(name: str) -> Tensor:
@@ -131,10 +137,9 @@ class _Numbering:
 
                 return Merged(checkpoint.tensors[name], Computed(sources[name].shape, "F32", fill))
 
-            tensors = convert(
-                replace(checkpoint, tensors=checkpoint.tensors | {name: numbered(name) for name in sources})
-            )
-            return {name: tensor.parts.update for name, tensor in tensors.items() if tensor.parts}
+            tensors = checkpoint.tensors | {name: numbered(name) for name in sources}
+            outputs = convert(replace(checkpoint, tensors=tensors))
+            return {name: tensor.parts.update for name, tensor in outputs.items() if tensor.parts}
 
         self._rows = converted(lambda first, shape: np.arange(first, first + shape[0])[:, None])
         self._columns = converted(lambda first, shape: np.arange(1, 1 + shape[1]))
@@ -142,7 +147,9 @@ class _Numbering:
     def factors(self, name: str, update: Tensor) -> LowRank:
         """`update`, which a family made from the sources, as a product again."""
         rows, columns = self._rows[name], self._columns[name]
-        if is_transposed := (row_numbers := _row_numbers(rows)) is None:
+        row_numbers = _row_numbers(rows)
+        is_transposed = row_numbers is None
+        if is_transposed:
             rows, columns = transpose(rows), transpose(columns)
             row_numbers = _row_numbers(rows)
         if row_numbers is None:
@@ -153,27 +160,34 @@ class _Numbering:
         ]
         rank = max(1, *(sum(block.source.rank for block in group) for group in blocks))
 
-        def factor(index: int, is_left: bool) -> Floats:
-            out, used = np.zeros((rank, rows.matrix_rows if is_left else rows.width), np.float32), 0
+        def left(index: int) -> Floats:
+            out = np.zeros((rows.matrix_rows, rank), np.float32)
             for block in blocks[index]:
-                part = out[used : used + block.source.rank]
-                if is_left:
-                    part[:, block.places] = block.source.left(block.matrix)[block.rows].T
-                else:
-                    part[:] = block.source.right(block.matrix)[:, block.columns]
-                used += block.source.rank
+                out[block.places, block.ranks] = block.source.left(block.matrix)[block.rows]
             return out
 
-        return LowRank(update.shape, rank, lambda i: factor(i, not is_transposed).T, lambda i: factor(i, is_transposed))
+        def right(index: int) -> Floats:
+            out = np.zeros((rank, rows.width), np.float32)
+            for block in blocks[index]:
+                out[block.ranks] = block.source.right(block.matrix)[:, block.columns]
+            return out
+
+        product = LowRank(rows.shape, rank, left, right)
+        return product.transposed() if is_transposed else product
 
     def _blocks(self, numbers: Numbers, columns: Tensor, first_row: int) -> list[_Block]:
         origins = np.searchsorted(self._firsts, numbers, "right") - 1
         blocks = []
+        used = 0
         for origin in np.unique(origins[origins >= 0]):
+            source, matrix = self._matrices[origin]
             places = np.flatnonzero(origins == origin)
             row = first_row + int(places[0])
-            picks = (places, numbers[places] - self._firsts[origin], columns.read(row, row + 1).view(np.uint32)[0] - 1)
-            blocks.append(_Block(*self._matrices[origin], *map(_compact, picks)))
+            source_rows = numbers[places] - self._firsts[origin]
+            source_columns = columns.read(row, row + 1).view(np.uint32)[0] - 1
+            ranks = slice(used, used + source.rank)
+            blocks.append(_Block(source, matrix, ranks, *map(_compact, (places, source_rows, source_columns))))
+            used += source.rank
         return blocks
 
 
@@ -191,15 +205,3 @@ def _row_numbers(rows: Tensor) -> Numbers | None:
 def _compact(indices: NDArray[Any]) -> slice | Numbers:
     """A slice where one will do: a large mixture of experts has a hundred million rows."""
     return slice(int(indices[0]), int(indices[-1]) + 1) if (np.diff(indices) == 1).all() else indices.astype(np.uint32)
-
-
-def _matrix_count(tensor: Tensor) -> int:
-    return tensor.rows // tensor.matrix_rows
-
-
-def _by_matrix(shape: tuple[int, ...], matrix: Callable[[int], Floats]) -> Tensor:
-    def fill(start: int, out: Floats) -> None:
-        for index, first, part in pieces(start, len(out), shape[-2]):
-            out[part] = matrix(index)[first : first + part.stop - part.start]
-
-    return Computed(shape, "F32", fill)
