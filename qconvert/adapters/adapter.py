@@ -6,10 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from qconvert.adapters import fields, health, mlx, peft
+import numpy as np
+
+from qconvert.adapters import mlx, peft
+from qconvert.adapters.config_file import ConfigFile
 from qconvert.adapters.edits import Edits
-from qconvert.adapters.lora_config import LoraConfig, read_settings
+from qconvert.adapters.lora_config import LoraConfig, read_lora_config
 from qconvert.adapters.trainers import tinker, torchtune, unsloth
+from qconvert.adapters.trainers.mlx_lm import MlxConfig
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.stored import InputFile
 from qconvert.core.tensor import Tensor
@@ -60,9 +64,14 @@ def open_adapter(folder: Path, label: str) -> Adapter:
         raise refusal("adapter-config", message, hint)
     config = read_json(folder / "adapter_config.json")
     from_mlx = _is_mlx(config, folder)
-    settings = LoraConfig(keep_tied=True, from_mlx=True) if from_mlx else read_settings(config)
-    base = (fields.text(config, "model") if from_mlx else "") or fields.text(config, "base_model_name_or_path") or None
-    revision = unsloth.base_revision(config) or None
+    mlx_config = MlxConfig(config)
+    if from_mlx:  # where a tied head is the embedding itself
+        lora_config = LoraConfig({"ensure_weight_tying": True}, mlx_layers=mlx_config.last_layers())
+        base = mlx_config.model or mlx_config.base_model_name_or_path
+    else:
+        lora_config = read_lora_config(config)
+        base = lora_config.base_model_name_or_path
+    revision = unsloth.base_revision(ConfigFile(config))
 
     names = [MLX_WEIGHTS] if from_mlx else WEIGHT_FILES
     path = next((folder / name for name in names if (folder / name).exists()), None)
@@ -73,12 +82,12 @@ def open_adapter(folder: Path, label: str) -> Adapter:
     tensors: dict[str, Tensor] = {key: t for key, t in stored.items() if not tinker.is_placeholder(key, t)}
     _refuse_hollow(tensors, path)
     if "use_dora" not in config and any(".lora_magnitude_vector" in key for key in tensors):  # torchtune never says
-        settings = replace(settings, use_dora=True)
-    edits = mlx.read_edits(tensors, config) if from_mlx else peft.read_edits(tensors, settings)
+        lora_config.use_dora = True
+    edits = mlx.read_edits(tensors, mlx_config) if from_mlx else peft.read_edits(tensors, lora_config)
     _refuse_untrained(edits, label)
-    health.refuse_not_finite(tensors, edits)
+    _refuse_not_finite(tensors, edits)
     files = tuple({tensor.file for tensor in stored.values()})
-    return Adapter(label, folder, config, base, revision, tensors, files, settings, edits)
+    return Adapter(label, folder, config, base or None, revision or None, tensors, files, lora_config, edits)
 
 
 def _is_mlx(config: dict[str, Any], folder: Path) -> bool:
@@ -96,9 +105,8 @@ def _refuse_hollow(tensors: Mapping[str, Tensor], path: Path) -> None:
         )
         raise refusal("adapter-empty", f"`{path}` holds no tensors", hint)
     factors = {key: tensor for key, tensor in tensors.items() if _FACTOR.search(key)}
-    if flat := [
-        key for key, tensor in tensors.items() if not tensor.size or (key in factors and len(tensor.shape) < 2)
-    ]:
+    flat = [key for key, tensor in tensors.items() if not tensor.size or (key in factors and len(tensor.shape) < 2)]
+    if flat:
         message = f"the adapter was saved while partitioned by DeepSpeed ZeRO-3 or FSDP: {fold_names(flat)} are flat"
         hint = (
             "recover it with the checkpoint's `zero_to_fp32.py`, or save again with the weights gathered "
@@ -112,8 +120,21 @@ def _refuse_hollow(tensors: Mapping[str, Tensor], path: Path) -> None:
         raise refusal("adapter-packed", message, hint)
 
 
+def _refuse_not_finite(tensors: Mapping[str, Tensor], edits: Edits) -> None:
+    """Whole saved tensors are large, and are checked as they are written."""
+    saved = {saved.tensor for saved in edits.saved}
+    if broken := [key for key, tensor in tensors.items() if tensor not in saved and not _is_finite(tensor)]:
+        message = f"training diverged: {fold_names(broken)} hold NaN or infinity"
+        hint = "use a checkpoint from before the loss became NaN, or train again in bfloat16 or at a lower rate"
+        raise refusal("not-finite", message, hint)
+
+
+def _is_finite(tensor: Tensor) -> bool:
+    return all(np.isfinite(tensor.read(*tile)).all() for tile in tensor.tiles())
+
+
 def _refuse_untrained(edits: Edits, label: str) -> None:
-    if edits.tokens or any(saved.trained for saved in edits.saved):
+    if edits.sets_values:
         return
     zeros = [lora.zero for lora in edits.loras] + [lora.zero for lora in edits.parameter_loras]
     if not zeros:

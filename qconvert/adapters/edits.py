@@ -1,11 +1,15 @@
 """What an adapter does to a model, whichever program saved it. Names are those of the model in memory."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from qconvert.base.errors import Refusal, refusal
+from qconvert.base import limits
+from qconvert.base.errors import Refusal, fold_names, refusal, show_shape
 from qconvert.core.lowrank import LowRank
 from qconvert.core.tensor import Tensor
 
+MERGE_WITH_PEFT = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
+USE_ITS_CONFIG = "use the `adapter_config.json` that was saved with these weights"
 _SAVE_AGAIN = "save the adapter again, or use an earlier checkpoint"
 GATHER_SHARDS = (
     "save again with the weights gathered from all ranks (FSDP's `FULL_STATE_DICT`), "
@@ -64,10 +68,27 @@ class Edits:
     saved: list[Saved] = field(default_factory=list)
     tokens: list[Tokens] = field(default_factory=list)
 
+    @property
+    def sets_values(self) -> bool:
+        """Whether anything that was trained replaces the base's values, and is not added to them."""
+        return bool(self.tokens) or any(saved.trained for saved in self.saved)
 
-def is_zero(tensor: Tensor) -> bool:
-    """The first row settles it for a trained factor."""
-    return not tensor.read(0, 1).any() and not any(tensor.read(*tile).any() for tile in tensor.tiles())
+
+def is_zero(*factors: Tensor) -> bool:
+    """Whether one of them is all zeros. The first row settles it for a trained factor."""
+    untrained = (factor for factor in factors if not factor.read(0, 1).any())
+    return any(not any(factor.read(*tile).any() for tile in factor.tiles()) for factor in untrained)
+
+
+def require_rank(module: str, rank: int) -> None:
+    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
+
+
+def refuse_unused(modules: Mapping[str, Mapping[str, Tensor]], others: Sequence[str] = ()) -> None:
+    """For the roles that `take` left behind."""
+    if unused := [*others, *(f"{module}.{role}" for module, roles in modules.items() for role in roles)]:
+        message = f"nothing in `adapter_config.json` accounts for {fold_names(unused)}"
+        raise refusal("adapter-unused", message, USE_ITS_CONFIG)
 
 
 def take(roles: dict[str, Tensor], module: str, role: str) -> Tensor:
@@ -86,6 +107,10 @@ def zero_scale(key: str, module: str = "") -> Refusal:
     message = f"`{key}` in `adapter_config.json` is 0, which would multiply {updates} by zero"
     hint = "set it to the value used in training; verl's `model_merger` writes 0 when it lacks `lora_train_meta.json`"
     return refusal("adapter-scale", message, hint)
+
+
+def show_pair(a: Tensor, b: Tensor) -> str:
+    return f"{show_shape(a.shape)} and {show_shape(b.shape)}"
 
 
 def misfit(module: str, found: str) -> Refusal:

@@ -74,9 +74,7 @@ class Embeddings:
         if rows == self.rows:
             return
         for name, tensor in model.tensors.items():
-            if (
-                name.endswith("final_logits_bias") and len(tensor.shape) == 2
-            ):  # a buffer that transformers extends with zeros
+            if name.endswith("final_logits_bias") and len(tensor.shape) == 2:  # transformers extends it with zeros
                 values = np.pad(tensor.array()[..., :rows], [(0, 0), (0, max(0, rows - tensor.width))])
                 model.tensors[name] = views.constant(values, tensor.dtype)
             elif self.has_token_rows(name) and tensor.shape[0] < rows:
@@ -90,7 +88,8 @@ class Embeddings:
 
     def settle(self) -> list[str]:
         """Keep the tie if training did. Returns the names of the tensors that untying added."""
-        model, added = self._model, []
+        model = self._model
+        added = []
         if self.tied and self.embedding and self.head:
             if not self._are_alike(self.embedding, self.head):
                 added = self._untie(self.head)
@@ -116,10 +115,8 @@ class Embeddings:
         if head.endswith(".decoder.weight") and (bias := model.tensors.get(head.replace("decoder.weight", "bias"))):
             model.tensors[head.replace("weight", "bias")] = bias  # BERT ties this as well
         norm = "decoder.final_layer_norm.weight"
-        scaled = registry.has_trait(model.config, Trait.SCALES_TIED_HEAD) and model.config.get(
-            "scale_decoder_outputs", True
-        )
-        if scaled and (weight := model.tensors.get(norm)):
+        scaled = registry.has_trait(model.config, Trait.SCALES_TIED_HEAD)
+        if scaled and model.config.get("scale_decoder_outputs", True) and (weight := model.tensors.get(norm)):
             model.tensors[norm] = views.constant(weight.array() / math.sqrt(weight.size), weight.dtype)
             model.config["scale_decoder_outputs"] = False
         model.notes.append("training made the embedding and the head differ, so they are no longer tied")
@@ -135,7 +132,7 @@ def _is_same_term(first: Term, second: Term) -> bool:
 def missed_scale(model: WorkingCopy, adapter: Adapter, name: str) -> float:
     """Some embeddings scale their own output. Before 0.18, PEFT left that scale off what it added to them."""
     scaled = registry.has_trait(model.config, Trait.SCALES_EMBEDDING) or model.config.get("scale_embedding") is True
-    if adapter.lora_config.peft_version != "" or not scaled:
+    if adapter.lora_config.peft_version or adapter.lora_config.from_mlx or not scaled:
         return 1
     if name.endswith("embed_tokens_per_layer.weight"):
         return math.sqrt(model.count("hidden_size_per_layer_input") or 1)

@@ -7,17 +7,16 @@ Fused, `gate_up_proj` is [experts, 2·inner, hidden] with the gate's rows first 
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.edits import ParameterLora, misfit
+from qconvert.adapters.edits import Lora, ParameterLora, misfit, require_rank, show_pair
 from qconvert.adapters.trainers import unsloth
 from qconvert.adapters.working_copy import WorkingCopy
-from qconvert.base import limits
 from qconvert.base.dtypes import Floats
-from qconvert.base.errors import refusal, show_shape
+from qconvert.base.errors import refusal
 from qconvert.base.memory import recent
 from qconvert.core.lowrank import LowRank, product, stack
 from qconvert.models import registry
@@ -37,13 +36,13 @@ class Place:
     names: Sequence[Sequence[str]]  # for each expert, its tensor or its two halves; or one whole tensor
     whole: bool
 
-    def spread(self, factors: LowRank) -> Iterator[tuple[str, LowRank]]:
+    def spread(self, lora: Lora) -> Iterator[tuple[str, Lora]]:
+        """Each tensor's name, and its part of the update."""
         for index, names in enumerate(self.names):
-            part = factors if self.whole else factors.expert(index)
-            if len(names) == 1:
-                yield names[0], part
-            else:
-                yield from zip(names, map(part.take_rows, np.arange(part.rows).reshape(2, -1)), strict=True)
+            factors = lora.factors if self.whole else lora.factors.expert(index)
+            parts = map(factors.take_rows, np.arange(factors.rows).reshape(2, -1)) if len(names) == 2 else [factors]
+            for name, part in zip(names, parts, strict=True):
+                yield name, replace(lora, factors=part)
 
 
 def find_place(model: WorkingCopy, module: str, parameter: str) -> Place | None:
@@ -59,12 +58,14 @@ def find_place(model: WorkingCopy, module: str, parameter: str) -> Place | None:
     return Place((len(experts), len(pieces) * first.rows, first.width), experts, whole=False)
 
 
-def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str, LowRank, bool]]:
-    """For PEFT's `target_parameters`: each tensor's name, its update, and whether that is zero."""
+def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str, Lora]]:
+    """For PEFT's `target_parameters`: each tensor's name and its update."""
+    config = adapter.lora_config
+    family = str(model.text_config.get("model_type", model.model_type))
     modules: dict[str, list[ParameterLora]] = defaultdict(list)
     for lora in adapter.edits.parameter_loras:
         if len(lora.a.shape) != 2 or len(lora.b.shape) > 3 or lora.b.size != lora.b.shape[0] * lora.a.rows:
-            raise misfit(lora.module, f"{show_shape(lora.a.shape)} and {show_shape(lora.b.shape)}")
+            raise misfit(lora.module, show_pair(lora.a, lora.b))
         modules[lora.module].append(lora)
     for module, loras in modules.items():
         pairs = _pair_up(model, adapter, module, loras)
@@ -77,17 +78,15 @@ def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str,
             if len(place.shape) == 2:
                 factors = product(lora.b, lora.a)
             else:
-                family = str(model.text_config.get("model_type", model.model_type))
-                grouped = len(lora.b.shape) == 3 or unsloth.is_grouped(adapter.lora_config.b_layouts, parameter, family)
+                grouped = len(lora.b.shape) == 3 or unsloth.is_grouped(config.b_layouts, parameter, family)
                 factors = _stacked(lora, place.shape[0], grouped)
-                square = place.shape[1] == place.shape[2]
-                if not (
-                    (min(shown) if shown else _is_direct(model, adapter)) if square else factors.shape == place.shape
-                ):
-                    factors = factors.transposed()
-            limits.require_within(factors.rank, limits.RANK, f"the rank of `{module}`")
-            scale = adapter.lora_config.scale(f"{module}.{parameter}", factors.rank, lora.zero)
-            yield from ((name, part, lora.zero) for name, part in place.spread(factors.scaled(scale)))
+                is_direct = factors.shape == place.shape
+                if place.shape[1] == place.shape[2]:
+                    is_direct = min(shown) if shown else _is_direct(model, config.peft_version)
+                factors = factors if is_direct else factors.transposed()
+            require_rank(module, factors.rank)
+            scale = config.scale(f"{module}.{parameter}", factors.rank, lora.zero)
+            yield from place.spread(Lora(f"{module}.{parameter}", factors.scaled(scale), lora.zero))
 
 
 def _pair_up(
@@ -113,9 +112,7 @@ def _pair_up(
         if fitting:
             pairs.append((lora, parameter, place))
         else:
-            experts = lora.a.rows // max(
-                1, int(adapter.lora_config.ranks.get(f"{module}.{parameter}", adapter.lora_config.r))
-            )
+            experts = lora.a.rows // max(1, int(adapter.lora_config.rank(f"{module}.{parameter}")))
             needed = (experts, lora.b.shape[0], lora.a.width)[-max(2, len(place.shape)) :]
             model.misshapen(f"{module}.{parameter}", needed, adapter, place.shape)
     return pairs
@@ -131,7 +128,8 @@ def _fits(lora: ParameterLora, shape: tuple[int, ...]) -> bool:
 def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> LowRank:
     """A is [experts·rank, x], expert by expert. B is [y, rank·experts], interleaved, or else grouped as A is."""
     a, b = lora.a, lora.b
-    rank, rows = a.rows // experts, b.shape[0]
+    rank = a.rows // experts
+    rows = b.shape[0]
 
     def left(index: int) -> Floats:
         values = recent(b, b.array)
@@ -140,18 +138,15 @@ def _stacked(lora: ParameterLora, experts: int, grouped: bool) -> LowRank:
     return LowRank((experts, rows, a.width), rank, left, lambda index: a.read(index * rank, (index + 1) * rank))
 
 
-def _is_direct(model: WorkingCopy, adapter: Adapter) -> bool:
+def _is_direct(model: WorkingCopy, version: str) -> bool:
     """Whether B·A is a square expert's update as stored, or its transpose. That changed twice in PEFT."""
-    version = adapter.lora_config.peft_version
     if not version:
         return False
     match = _RELEASE.match(version)
     release = tuple(map(int, match.group(1, 2, 3))) if match else ()
     if not match or (match[4] and (0, 18, 1) < release <= (0, 19, 1)):
         message = f"PEFT `{version[:80]}` may have stored the updates of square experts either way round"
-        hint = (
-            "set `peft_version` in `adapter_config.json` to the release that it behaved like: 0.18.1, 0.19.0 or 0.19.1"
-        )
+        hint = "set `peft_version` in `adapter_config.json` to the release it behaved like: 0.18.1, 0.19.0 or 0.19.1"
         raise refusal("adapter-ambiguous", message, hint)
     input_first = registry.has_trait(model.config, Trait.EXPERTS_FLAGGED_INPUT_FIRST)
     return input_first if release == (0, 19, 0) else release > (0, 19, 0) and not input_first
@@ -161,7 +156,8 @@ class Regrouping:
     """LoRA on experts that the base keeps under other names: single ones that it fuses, or stacks of them."""
 
     def __init__(self, model: WorkingCopy, adapter: Adapter) -> None:
-        self._model, self._adapter = model, adapter
+        self._model = model
+        self._adapter = adapter
         self._singles: dict[tuple[str, str], dict[int, LowRank]] = defaultdict(dict)
         self._stacks: dict[tuple[str, str], LowRank] = {}
 
@@ -175,32 +171,26 @@ class Regrouping:
             return False
         return True
 
-    def bind(self) -> Iterator[tuple[str, LowRank]]:
-        model = self._model
+    def bind(self) -> Iterator[tuple[str, Lora]]:
         for owner, projection in (*self._singles, *self._stacks):
-            singles = self._singles.get((owner, projection))
+            module = f"{owner}.{projection}"
+            singles = self._singles.get((owner, projection), {})
             place, half = self._find(owner, projection)
             if not place or len(place.shape) != 3 or (singles and (not place.whole or max(singles) >= place.shape[0])):
-                for index in singles or [None]:
-                    model.unmatched(
-                        f"{owner}.{projection}" if index is None else f"{owner}.{index}.{projection}", self._adapter
-                    )
+                for name in [f"{owner}.{index}.{projection}" for index in singles] or [module]:
+                    self._model.unmatched(name, self._adapter)
                 continue
-            if singles and len({factors.shape for factors in singles.values()}) > 1:
-                raise misfit(f"{owner}.{projection}", "experts of different shapes")
+            if len({factors.shape for factors in singles.values()}) > 1:
+                raise misfit(module, "experts of different shapes")
             factors = stack(singles, place.shape[0]) if singles else self._stacks[owner, projection]
             factors = factors if half is None else self._as_half(factors, half)
-            input_first = registry.has_trait(model.config, Trait.EXPERTS_INPUT_FIRST)
-            if (
-                place.whole
-                and (input_first or factors.shape != place.shape)
-                and factors.transposed().shape == place.shape
-            ):
+            may_turn = factors.shape != place.shape or registry.has_trait(self._model.config, Trait.EXPERTS_INPUT_FIRST)
+            if place.whole and may_turn and factors.transposed().shape == place.shape:
                 factors = factors.transposed()
             if factors.shape == place.shape:
-                yield from place.spread(factors)
+                yield from place.spread(Lora(module, factors, zero=False))
             else:
-                model.misshapen(f"{owner}.{projection}", factors.shape, self._adapter, place.shape)
+                self._model.misshapen(module, factors.shape, self._adapter, place.shape)
 
     def _plain(self, projection: str) -> str:
         return self._model.names.plain(f"experts.{projection}").removeprefix("experts.")

@@ -2,24 +2,30 @@
 
 import math
 import re
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
-from qconvert.adapters import fields
-from qconvert.adapters.edits import GATHER_SHARDS, zero_scale
+from qconvert.adapters.config_file import (
+    ConfigFile,
+    checked,
+    is_index,
+    list_of,
+    object_of,
+    real,
+    reals_by_name,
+    text,
+    texts,
+)
+from qconvert.adapters.edits import GATHER_SHARDS, MERGE_WITH_PEFT, USE_ITS_CONFIG, zero_scale
 from qconvert.adapters.patterns import Patterns
 from qconvert.adapters.trainers import options, unsloth
-from qconvert.base.errors import Problem, refusal, refuse_errors
+from qconvert.base.errors import Problem, Refusal, refusal, refuse_errors
+from qconvert.models.settings import Setting, flag, unchecked
 
 LAYERS = 4096  # in a stack built by `layer_replication`
 
-_UNDERSTOOD = {
-    "alpha_pattern", "auto_mapping", "base_model_name_or_path", "bias", "ensure_weight_tying", "exclude_modules",
-    "fan_in_fan_out", "init_lora_weights", "layer_replication", "layers_pattern", "layers_to_transform", "lora_alpha",
-    "lora_bias", "modules_to_save", "peft_type", "peft_version", "r", "rank_pattern", "revision",
-    "target_modules", "target_parameters", "task_type", "token_indices", "trainable_token_indices",
-    "use_bdlora", "use_dora", "use_rslora",
-}  # fmt: skip
+_READ_ELSEWHERE = {"auto_mapping", "layers_pattern", "revision", "use_bdlora"}
 # These shape training or loading only. The last row comes from early PEFT releases.
 _HARMLESS = {
     "astra_config", "corda_config", "eva_config", "inference_mode", "init_weights", "loftq_config", "lora_dropout",
@@ -44,100 +50,153 @@ _ALTERING_STARTS = {
 _SERVE_APART = "serve it beside its base with PEFT, or train a plain LoRA adapter"
 
 
-@dataclass(frozen=True)
-class LoraConfig:
-    """The defaults suit an adapter that is not PEFT's."""
+_is_indices = list_of(is_index)
 
-    r: float = 0
-    lora_alpha: float = 0
-    use_rslora: bool = False
-    ranks: Patterns = field(default_factory=lambda: Patterns("rank_pattern", {}))
-    alphas: Patterns = field(default_factory=lambda: Patterns("alpha_pattern", {}))
-    use_dora: bool = False
-    lora_bias: bool = False
-    trained_biases: bool = False
-    fan_in_fan_out: bool = False
-    keep_tied: bool = False
-    modules_to_save: tuple[str, ...] = ()
-    target_parameters: tuple[str, ...] = ()
-    every_layer: bool = False  # whether the targets are named alike in all layers
-    token_indices: dict[str, list[int]] = field(default_factory=dict)  # by module; "" is any
-    blocks: int = 1  # of BD-LoRA's block-diagonal factors
-    block_diagonal_a: tuple[str, ...] = ()  # parts of the names of the modules whose A is one
-    block_diagonal_b: tuple[str, ...] = ()
-    layers: tuple[int, ...] = ()  # `layer_replication`: the base's layer at each place
-    b_layouts: dict[str, str] = field(default_factory=dict)  # of fused experts, by parameter; "" is any
-    from_mlx: bool = False
-    task: str = ""
-    model_class: str = ""
-    peft_version: str | None = None  # "" before 0.18, which began to record it; None if PEFT did not write this
 
-    def scale(self, name: str, rank: int, zero: bool) -> float:
+def _is_token_ids(value: Any) -> bool:
+    return not value or _is_indices(value) or object_of(_is_indices)(value)
+
+
+def _is_ranges(value: Any) -> bool:
+    are_pairs = list_of(lambda pair: _is_indices(pair) and len(pair) == 2)(value)
+    return are_pairs and sum(len(range(*pair)) for pair in value) <= LAYERS
+
+
+class BlockDiagonal(ConfigFile):
+    """BD-LoRA: parts of the names of the modules whose A, or whose B, is block-diagonal."""
+
+    nblocks = checked(is_index, "a count", 1)
+    target_modules_bd_a = texts()
+    target_modules_bd_b = texts()
+
+
+class _AutoMapping(ConfigFile):
+    base_model_class = text()
+
+
+class LoraConfig(ConfigFile):
+    """PEFT's settings under their own names. The defaults suit an adapter that is not PEFT's."""
+
+    peft_type = text()
+    swift_type = text()  # in place of `peft_type`, from ms-swift's own backend
+    peft_version = text()  # recorded from 0.18 on
+    base_model_name_or_path = text()
+    task_type = text()
+    r = real(0)
+    lora_alpha = real(0)
+    rank_pattern = reals_by_name()
+    alpha_pattern = reals_by_name()
+    use_rslora = flag()
+    use_dora = flag()
+    lora_bias = flag()
+    bias = text()
+    fan_in_fan_out = flag()
+    ensure_weight_tying = flag()
+    init_lora_weights = unchecked()
+    modules_to_save = texts()
+    target_parameters = texts()
+    target_modules = unchecked()
+    exclude_modules = unchecked()
+    layers_to_transform = unchecked()
+    layer_replication: Setting[list[list[int]]] = checked(
+        _is_ranges, f"[start, end] pairs that cover at most {LAYERS} layers", []
+    )
+    trainable_token_indices: Setting[Any] = checked(_is_token_ids, "a list of token ids, or one for each module", {})
+    token_indices: Setting[Any] = checked(_is_token_ids, "a list of token ids, or one for each module", {})
+
+    def __init__(self, values: Mapping[str, Any] | None = None, *, mlx_layers: int | None = None) -> None:
+        super().__init__(values or {})
+        self.from_mlx = mlx_layers is not None
+        self._mlx_layers = mlx_layers  # how many of the last layers MLX adapted
+        self._ranks = Patterns("rank_pattern", self.rank_pattern)
+        self._alphas = Patterns("alpha_pattern", self.alpha_pattern)
+        self.block_diagonal = self.section("use_bdlora", BlockDiagonal)
+        self.model_class = self.section("auto_mapping", _AutoMapping).base_model_class
+        self.b_layouts = unsloth.b_layouts(self)
+        indices = self.trainable_token_indices or self.token_indices or {}
+        self.trained_tokens: dict[str, list[int]] = indices if isinstance(indices, dict) else {"": indices}  # by module
+
+    def rank(self, name: str) -> float:
+        return self._ranks.get(name, self.r)
+
+    def scale(self, name: str, rank: float, zero: bool) -> float:
         """What multiplies B·A for the module or parameter `name`, whose factors have this rank and may be zero."""
-        if (stated := self.ranks.get(name, self.r)) != rank:
+        if (stated := self.rank(name)) != rank:
             message = f"the rank of `{name}` is not the one in `adapter_config.json`, so its scale is unknown"
-            hint = "use the `adapter_config.json` that was saved with these weights"
+            hint = USE_ITS_CONFIG
             if stated > rank and stated % rank == 0:
                 hint += f"; if they are one shard of {stated / rank:g}, from a run on several GPUs, {GATHER_SHARDS}"
             raise refusal("adapter-rank", message, hint, expected=f"{stated:g}", found=str(rank))
-        alpha = self.alphas.get(name, self.lora_alpha)
+        alpha = self._alphas.get(name, self.lora_alpha)
         if alpha == 0 and not zero:  # with a scale of 0 no gradient reaches the factors, so training had another
-            raise zero_scale("lora_alpha" if self.alphas.get(name, 1) else "alpha_pattern", name)
+            raise zero_scale("lora_alpha" if self._alphas.get(name, 1) else "alpha_pattern", name)
         return alpha / (math.sqrt(rank) if self.use_rslora else rank)
 
+    def saves(self, name: str) -> bool:
+        """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
+        return any(f"{module}." in name for module in self.modules_to_save)
 
-def read_settings(config: dict[str, Any]) -> LoraConfig:
-    kind = fields.text(config, options.SWIFT_KIND) or fields.required(config, "peft_type", fields.is_text, "`LORA`")
-    kind = kind.strip().upper().removeprefix("PEFTTYPE.")
-    _refuse_other_kinds(kind)
-    refuse_errors([*_unsupported_options(config), *_altered_base(config)])
-    auto_mapping, bdlora = fields.table(config, "auto_mapping"), fields.table(config, "use_bdlora")
-    bias = fields.text(config, "bias").lower() or "none"
-    if bias not in ("none", "all", "lora_only"):
-        raise fields.bad_field("bias", bias, "`none`, `all` or `lora_only`")
-    lora = kind == "LORA"
-    settings = LoraConfig(
-        r=fields.required(config, "r", fields.is_number, "a number") if lora else 0,
-        lora_alpha=fields.required(config, "lora_alpha", fields.is_number, "a number") if lora else 0,
-        use_rslora=fields.flag(config, "use_rslora"),
-        ranks=_patterns(config, "rank_pattern"),
-        alphas=_patterns(config, "alpha_pattern"),
-        use_dora=fields.flag(config, "use_dora"),
-        lora_bias=fields.flag(config, "lora_bias"),
-        trained_biases=bias != "none",
-        fan_in_fan_out=fields.flag(config, "fan_in_fan_out"),
-        keep_tied=fields.flag(config, "ensure_weight_tying"),
-        modules_to_save=tuple(fields.texts(config, "modules_to_save")),
-        target_parameters=tuple(fields.texts(config, "target_parameters")),
-        every_layer=_targets_every_layer(config),
-        token_indices=_token_indices(config, "trainable_token_indices" if lora else "token_indices"),
-        blocks=fields.optional(bdlora, "nblocks", fields.is_index, "a count", 1),
-        block_diagonal_a=tuple(fields.texts(bdlora, "target_modules_bd_a")),
-        block_diagonal_b=tuple(fields.texts(bdlora, "target_modules_bd_b")),
-        layers=_replicated_layers(config),
-        b_layouts=unsloth.b_layouts(config),
-        task=fields.text(config, "task_type").upper().removeprefix("TASKTYPE."),
-        model_class=fields.text(auto_mapping, "base_model_class"),
-        peft_version=fields.text(config, "peft_version"),
-    )
-    if lora and settings.lora_alpha == 0 and not settings.alphas:
-        raise zero_scale("lora_alpha")
-    return settings
+    def names_module(self, module: str) -> bool:
+        return _picks(self.target_modules, module)
+
+    def targets(self, name: str, layers: int) -> bool:
+        """Whether a module or parameter in one of so many layers has a LoRA, by `check_target_module_exists`."""
+        layer = next((int(part) for part in name.split(".") if part.isdecimal()), -1)
+        if self._mlx_layers is not None:
+            return bool(layers) and layer >= layers - self._mlx_layers
+        chosen = self.layers_to_transform
+        if chosen not in (None, []) and layer not in (chosen if isinstance(chosen, list) else [chosen]):
+            return False
+        is_named = (
+            self.target_modules == "all-linear" or self.names_module(name) or _picks(self.target_parameters, name)
+        )
+        return is_named and not self.saves(f"{name}.") and not _picks(self.exclude_modules, name, if_unsure=True)
 
 
-def _refuse_other_kinds(kind: str) -> None:
+def _picks(choice: object, name: str, if_unsure: bool = False) -> bool:
+    """PEFT takes a string as a regular expression for the whole name, and a list as the ends of names."""
+    if isinstance(choice, str):
+        with suppress(Refusal):
+            return bool(Patterns("", {f"^(?:{choice})": 1}).get(name, 0))
+        return if_unsure
+    parts = name.split(".")
+    return isinstance(choice, list) and any(".".join(parts[first:]) in choice for first in range(len(parts)))
+
+
+_SETTINGS = [name for name, member in vars(LoraConfig).items() if isinstance(member, Setting)]
+
+
+def read_lora_config(values: Mapping[str, Any]) -> LoraConfig:
+    """With every setting checked, so that the base is not opened for an adapter that cannot be merged."""
+    config = LoraConfig(values)
+    kind = (config.swift_type or config.peft_type).upper().removeprefix("PEFTTYPE.")
+    if not kind:
+        raise config.invalid("peft_type", "`LORA`")
     if kind in _UNMERGEABLE_TYPES:
         message = f"a `{kind}` adapter is not a change to the weights, so it cannot be merged"
         raise refusal("adapter-unmergeable", message, _SERVE_APART)
     if kind not in ("LORA", "TRAINABLE_TOKENS"):
-        hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
-        raise refusal("adapter-kind", f"the adapter is of type `{kind[:80]}`, and qconvert merges LoRA and DoRA", hint)
+        message = f"the adapter is of type `{kind[:80]}`, and qconvert merges LoRA and DoRA"
+        raise refusal("adapter-kind", message, MERGE_WITH_PEFT)
+    refuse_errors([*_unsupported_options(values), *_altered_base(config.init_lora_weights)])
+    for name in _SETTINGS:
+        getattr(config, name)
+    if config.bias.lower() not in ("", "none", "all", "lora_only"):
+        raise config.invalid("bias", "`none`, `all` or `lora_only`")
+    if kind == "LORA":
+        for name in ("r", "lora_alpha"):
+            if values.get(name) is None:
+                raise config.invalid(name, "a number")
+        if config.lora_alpha == 0 and not config.alpha_pattern:
+            raise zero_scale("lora_alpha")
+    return config
 
 
-def _unsupported_options(config: dict[str, Any]) -> list[Problem]:
+def _unsupported_options(values: Mapping[str, Any]) -> list[Problem]:
     problems = []
-    for key, value in config.items():
-        if key in _UNDERSTOOD | _HARMLESS | options.ACCEPTED or _ANNOTATION.fullmatch(key) or not value:
+    known = {*_SETTINGS, *_READ_ELSEWHERE, *_HARMLESS, *options.ACCEPTED}
+    for key, value in values.items():
+        if key in known or _ANNOTATION.fullmatch(key) or not value:
             continue
         if key in _UNMERGEABLE_OPTIONS:
             message = f"{_UNMERGEABLE_OPTIONS[key]} (`{key}`), so it cannot be merged"
@@ -147,8 +206,7 @@ def _unsupported_options(config: dict[str, Any]) -> list[Problem]:
             problems.append(Problem("adapter-kind", f"{reason} (`{key}`), which qconvert cannot reproduce", hint))
         elif key == "kasa_config":
             message = "KaSA truncated the base's weights before training, so the adapter does not fit the original"
-            hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
-            problems.append(Problem("adapter-altered-base", message, hint))
+            problems.append(Problem("adapter-altered-base", message, MERGE_WITH_PEFT))
         else:
             message = f"`adapter_config.json` sets `{key[:80]}`, an unknown option that may change the maths"
             hint = "correct its spelling, or delete it if it only affects training; a newer qconvert may know it"
@@ -156,9 +214,8 @@ def _unsupported_options(config: dict[str, Any]) -> list[Problem]:
     return problems
 
 
-def _altered_base(config: dict[str, Any]) -> list[Problem]:
-    start = config.get("init_lora_weights")
-    if start is None or fields.is_flag(start) or str(start).lower() in _PLAIN_STARTS:
+def _altered_base(start: object) -> list[Problem]:
+    if start in (None, True, False) or str(start).lower() in _PLAIN_STARTS:
         return []
     method = _ALTERING_STARTS.get(str(start).lower().replace("-", "_").partition("_niter_")[0])
     if method is None:
@@ -172,35 +229,3 @@ def _altered_base(config: dict[str, Any]) -> list[Problem]:
             f"`pissa_converted` folder), or merge it with PEFT's `merge_and_unload()`, or {hint}"
         )
     return [Problem("adapter-altered-base", message, hint)]
-
-
-def _patterns(config: dict[str, Any], key: str) -> Patterns:
-    test = fields.object_of(fields.is_number)
-    return Patterns(key, fields.optional(config, key, test, "an object of numbers", dict[str, float]()))
-
-
-def _targets_every_layer(config: dict[str, Any]) -> bool:
-    targets = config.get("target_modules")
-    return (
-        fields.list_of(lambda name: isinstance(name, str) and not re.search(r"(^|\.)\d+(\.|$)", name))(targets)
-        and config.get("layers_to_transform") in (None, [])
-        and not config.get("exclude_modules")
-    )
-
-
-def _token_indices(config: dict[str, Any], key: str) -> dict[str, list[int]]:
-    is_list = fields.list_of(fields.is_index)
-    indices = config.get(key) or {}
-    if is_list(indices):
-        return {"": list(indices)}
-    if not fields.object_of(is_list)(indices):
-        raise fields.bad_field(key, indices, "a list of token ids, or one for each module")
-    return dict(indices)
-
-
-def _replicated_layers(config: dict[str, Any]) -> tuple[int, ...]:
-    ranges = config.get("layer_replication") or []
-    pairs = fields.list_of(lambda pair: fields.list_of(fields.is_index)(pair) and len(pair) == 2)(ranges)
-    if not pairs or sum(len(range(*pair)) for pair in ranges) > LAYERS:
-        raise fields.bad_field("layer_replication", ranges, f"[start, end] pairs that cover at most {LAYERS} layers")
-    return tuple(layer for pair in ranges for layer in range(*pair))

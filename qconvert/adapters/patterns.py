@@ -20,20 +20,19 @@ class Patterns:
     """Most keys are plain names, and some tools write one for each module, so those are looked up, not tried."""
 
     def __init__(self, field: str, values: dict[str, float]) -> None:
-        self._field, self._values = field, list(values.values())
+        self._field = field
+        self._values = list(values.values())
         # Plain names by outline: the length, whether anchored at the start, and the places of the dots (wildcards).
         self._names: dict[tuple[int, bool, tuple[int, ...]], dict[str, int]] = defaultdict(dict)
         self._expressions: list[tuple[int, str, Any]] = []
-        self._seconds, self._length = SECONDS, EXPANDED_LENGTH
+        self._seconds = SECONDS
+        self._length = EXPANDED_LENGTH
         for position, key in enumerate(values):
             if plain := _NAME.fullmatch(key):
                 dots = tuple(index for index, letter in enumerate(plain[2]) if letter == ".")
                 self._names[len(plain[2]), bool(plain[1]), dots].setdefault(plain[2], position)
             else:
                 self._expressions.append((position, key, self._compile(key)))
-
-    def __bool__(self) -> bool:
-        return bool(self._values)
 
     def get(self, name: str, default: float) -> float:
         started = time.process_time()
@@ -72,6 +71,5 @@ class Patterns:
 
     def _refusal(self, key: str, what: str) -> Refusal:
         message = f"`{self._field}` in `adapter_config.json` {what}, at `{key[:80]}`"
-        return refusal(
-            "adapter-config", message, "replace the pattern with the names of the modules that it stands for"
-        )
+        hint = "replace the pattern with the names of the modules that it stands for"
+        return refusal("adapter-config", message, hint)

@@ -6,23 +6,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from qconvert.adapters.edits import (
-    GATHER_SHARDS,
-    Edits,
-    Lora,
-    ParameterLora,
-    Saved,
-    Tokens,
-    incomplete,
-    is_zero,
-    misfit,
-    take,
-)
+from qconvert.adapters import edits
+from qconvert.adapters.edits import Edits, Lora, ParameterLora, Saved, Tokens, is_zero, misfit, show_pair, take
 from qconvert.adapters.lora_config import LoraConfig
 from qconvert.adapters.trainers import tinker
-from qconvert.base import limits
 from qconvert.base.dtypes import Floats
-from qconvert.base.errors import fold_names, refusal, show_shape
+from qconvert.base.errors import Refusal, fold_names, refusal, show_shape
 from qconvert.core import views
 from qconvert.core.lowrank import product
 from qconvert.core.tensor import Tensor
@@ -44,10 +33,11 @@ _STACKED = re.compile(r"\.experts\.[a-z]\w*$")  # with 3-D factors, as Tinker sa
 _PAIRS = (("lora_A", "lora_B"), ("lora_embedding_A", "lora_embedding_B"))
 
 
-def read_edits(tensors: Mapping[str, Tensor], settings: LoraConfig) -> Edits:
-    edits = Edits()
+def read_edits(tensors: Mapping[str, Tensor], config: LoraConfig) -> Edits:
+    found = Edits()
     modules: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    unknown, repeated = [], []
+    unknown = []
+    repeated = []
     # After a resize, PEFT saves a trained embedding a second time, without saying that it is the trained one.
     duplicates = {_TRAINED_COPY.sub("", key) for key in tensors if ".modules_to_save." in key}
     for key, tensor in tensors.items():
@@ -55,95 +45,83 @@ def read_edits(tensors: Mapping[str, Tensor], settings: LoraConfig) -> Edits:
             continue
         name = _PREFIX.sub("", _WRAPPERS.sub("", tinker.with_standard_head(key)))
         if match := _ROLE.search(name):
-            roles, role = modules[name[: match.start()]], match[1] + (match[2] or "")
-            if roles.setdefault(role, tensor) is not tensor:
+            role = match[1] + (match[2] or "")
+            if modules[name[: match.start()]].setdefault(role, tensor) is not tensor:
                 repeated.append(key)
         elif ".lora_" not in name:
-            edits.saved.append(_saved(name, tensor, settings))
+            found.saved.append(_saved(name, tensor, config))
         elif not _TRAINING_ONLY.search(name):
             unknown.append(key)
     if repeated:
         message = f"the file holds more than one adapter's {fold_names(repeated)}"
         raise refusal("adapter-ambiguous", message, "save each adapter on its own with `save_pretrained`")
     for holder, roles in modules.items():
-        _add_module(edits, holder, roles, settings)
-        unknown += [f"{holder}.{role}" for role in roles]
-    if unknown:
-        message = f"nothing in `adapter_config.json` accounts for {fold_names(unknown)}"
-        raise refusal("adapter-unused", message, "use the `adapter_config.json` that was saved with these weights")
-    if any(settings.token_indices.values()) and not edits.tokens:
-        raise incomplete("trainable_tokens_delta")
-    return edits
+        _add_module(found, holder, roles, config)
+    edits.refuse_unused(modules, unknown)
+    if any(config.trained_tokens.values()) and not found.tokens:
+        raise edits.incomplete("trainable_tokens_delta")
+    return found
 
 
-def _saved(key: str, tensor: Tensor, settings: LoraConfig) -> Saved:
-    """PEFT matches `modules_to_save` by plain suffix, so `classifier` takes in `pre_classifier`."""
+def _saved(key: str, tensor: Tensor, config: LoraConfig) -> Saved:
     name = _HOLDERS.sub("", _TRAINED_COPY.sub("", key))
-    listed = any(f"{module}." in name for module in settings.modules_to_save)
-    bias = settings.trained_biases and name.endswith("bias")
-    trained = ".modules_to_save." in key or (".original_module." not in key and (listed or bias))
+    is_trained_bias = config.bias.lower() in ("all", "lora_only") and name.endswith("bias")
+    is_listed = config.saves(name) or is_trained_bias
+    trained = ".modules_to_save." in key or (is_listed and ".original_module." not in key)
     return Saved(name, tensor, trained)
 
 
-def _add_module(edits: Edits, holder: str, roles: dict[str, Tensor], settings: LoraConfig) -> None:
+def _add_module(found: Edits, holder: str, roles: dict[str, Tensor], config: LoraConfig) -> None:
     """Takes the tensors that it uses out of `roles`."""
     module = _HOLDERS.sub("", holder)
-    if "trainable_tokens_delta" in roles and settings.token_indices:
-        edits.tokens.append(_tokens(module, roles.pop("trainable_tokens_delta"), settings))
+    if "trainable_tokens_delta" in roles and config.trained_tokens:
+        found.tokens.append(_tokens(module, roles.pop("trainable_tokens_delta"), config))
     for pair in _PAIRS:
         if not any(role in roles for role in pair):
             continue
         a, b = (take(roles, module, role) for role in pair)
         if len(a.shape) == len(b.shape) == 3 and _STACKED.search(module):
-            edits.loras.append(_stacked_lora(module, a, b, settings))
-        elif pair[0] == "lora_A" and _wraps_parameter(module, holder, settings):
+            found.loras.append(_stacked_lora(module, a, b, config))
+        elif pair[0] == "lora_A" and _wraps_parameter(module, holder, config):
             depth = holder.count(".base_layer")
-            edits.parameter_loras.append(ParameterLora(module, depth, a, b, is_zero(b) or is_zero(a)))
+            found.parameter_loras.append(ParameterLora(module, depth, a, b, is_zero(b, a)))
         else:
-            edits.loras.append(_lora(module, a, b, roles, settings, embedding=pair[0] != "lora_A"))
+            found.loras.append(_lora(module, a, b, roles, config, embedding=pair[0] != "lora_A"))
 
 
-def _wraps_parameter(module: str, holder: str, settings: LoraConfig) -> bool:
+def _wraps_parameter(module: str, holder: str, config: LoraConfig) -> bool:
     """A bare target such as `down_proj` would fit any module, but only fused experts hold such parameters."""
-    owners = [target.rpartition(".")[0] for target in settings.target_parameters]
+    owners = [target.rpartition(".")[0] for target in config.target_parameters]
     fused = module.endswith("experts") or holder.endswith(".base_layer")
     return any(ends_with(module, owner) if owner else fused for owner in owners)
 
 
-def _stacked_lora(module: str, a: Tensor, b: Tensor, settings: LoraConfig) -> Lora:
+def _stacked_lora(module: str, a: Tensor, b: Tensor, config: LoraConfig) -> Lora:
     """A is [experts, rank, in] and B is [experts, out, rank]. Either may be one matrix that all experts share."""
-    rank, counts = a.shape[1], {a.shape[0], b.shape[0]}
-    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
-    if b.width != rank or len(counts - {1}) > 1:
-        raise misfit(module, f"{show_shape(a.shape)} and {show_shape(b.shape)}")
-    zero = is_zero(b) or is_zero(a)
-    return Lora(module, product(b, a).scaled(settings.scale(module, rank, zero)), zero)
+    rank = a.shape[1]
+    edits.require_rank(module, rank)
+    if b.width != rank or len({a.shape[0], b.shape[0]} - {1}) > 1:
+        raise misfit(module, show_pair(a, b))
+    zero = is_zero(b, a)
+    return Lora(module, product(b, a).scaled(config.scale(module, rank, zero)), zero)
 
 
-def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings: LoraConfig, embedding: bool) -> Lora:
+def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], config: LoraConfig, embedding: bool) -> Lora:
     """A is [rank, in, k...] and B is [out, rank, 1...]. For an embedding, `in` counts the tokens."""
-    rank, kernel = a.shape[0], a.shape[1:] if len(a.shape) > 2 else ()
-    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
-    zero = is_zero(b) or is_zero(a)
-    if any(part in module for part in settings.block_diagonal_a):
-        a = _block_diagonal(module, a, settings.blocks)
-    elif any(part in module for part in settings.block_diagonal_b):
-        b = _block_diagonal(module, b, settings.blocks)
+    rank = a.shape[0]
+    kernel = a.shape[1:] if len(a.shape) > 2 else ()
+    edits.require_rank(module, rank)
+    zero = is_zero(b, a)
+    if any(part in module for part in config.block_diagonal.target_modules_bd_a):
+        a = _block_diagonal(module, a, config.block_diagonal.nblocks)
+    elif any(part in module for part in config.block_diagonal.target_modules_bd_b):
+        b = _block_diagonal(module, b, config.block_diagonal.nblocks)
     if b.shape[1:] != (rank, *[1] * (len(a.shape) - 2)):
-        if kernel and len(b.shape) == len(a.shape) and rank % b.shape[1] == 0 and b.size == b.shape[0] * b.shape[1]:
-            message = f"LoRA on the grouped convolution `{module}` mixes its groups, so it cannot be merged"
-            raise refusal("adapter-unmergeable", message, "train again without that module among the targets")
-        shapes = f"{show_shape(a.shape)} and {show_shape(b.shape)}"
-        # FSDP2 cuts the rows of both factors, and Megatron those of A. B's width is then still the rank.
-        if len(a.shape) == len(b.shape) == 2 and rank < b.width == settings.ranks.get(module, settings.r):
-            message = f"the adapter looks like one rank's shard of several: `{module}.lora_A` has only some of its rows"
-            expected = f"{b.width} rows in `lora_A`"
-            raise refusal("adapter-partitioned", message, GATHER_SHARDS, expected=expected, found=shapes)
-        raise misfit(module, shapes)
-    scale = settings.scale(module, rank, zero)
+        raise _unpaired(module, a, b, config)
+    scale = config.scale(module, rank, zero)
     factors = product(views.reshape(b, (-1, rank)), views.reshape(a, (rank, -1))) if kernel else product(b, a)
-    magnitude = _vector(roles, module, "lora_magnitude_vector", b) if settings.use_dora else None
-    bias = _vector(roles, module, "lora_B.bias", b) if settings.lora_bias and not embedding else None
+    magnitude = _vector(roles, module, "lora_magnitude_vector", b) if config.use_dora else None
+    bias = _vector(roles, module, "lora_B.bias", b) if config.lora_bias and not embedding else None
     return Lora(
         module,
         (factors.transposed() if embedding else factors).scaled(scale),
@@ -154,6 +132,20 @@ def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], settings:
         by_column=embedding,
         bias=bias and views.mapped(bias, lambda values: values * scale),
     )
+
+
+def _unpaired(module: str, a: Tensor, b: Tensor, config: LoraConfig) -> Refusal:
+    """Why B does not take A's outputs."""
+    rank = a.shape[0]
+    if len(a.shape) == len(b.shape) > 2 and rank % b.shape[1] == 0 and b.size == b.shape[0] * b.shape[1]:
+        message = f"LoRA on the grouped convolution `{module}` mixes its groups, so it cannot be merged"
+        return refusal("adapter-unmergeable", message, "train again without that module among the targets")
+    # FSDP2 cuts the rows of both factors, and Megatron those of A. B's width is then still the rank.
+    if len(a.shape) == len(b.shape) == 2 and rank < b.width == config.rank(module):
+        message = f"the adapter looks like one rank's shard of several: `{module}.lora_A` has only some of its rows"
+        expected = f"{b.width} rows in `lora_A`"
+        return refusal("adapter-partitioned", message, edits.GATHER_SHARDS, expected=expected, found=show_pair(a, b))
+    return misfit(module, show_pair(a, b))
 
 
 def _block_diagonal(module: str, packed: Tensor, blocks: int) -> Tensor:
@@ -176,9 +168,9 @@ def _vector(roles: dict[str, Tensor], module: str, role: str, b: Tensor) -> Tens
     return views.reshape(vector, (-1,))
 
 
-def _tokens(module: str, rows: Tensor, settings: LoraConfig) -> Tokens:
-    choices = [indices for name, indices in settings.token_indices.items() if module.endswith(name)]
-    indices = next(iter(choices or settings.token_indices.values()))
+def _tokens(module: str, rows: Tensor, config: LoraConfig) -> Tokens:
+    choices = [indices for name, indices in config.trained_tokens.items() if module.endswith(name)]
+    indices = next(iter(choices or config.trained_tokens.values()))
     if len(rows.shape) != 2 or not rows.rows == len(indices) == len(set(indices)):
         raise misfit(module, f"trained rows of {show_shape(rows.shape)} for {len(set(indices))} distinct tokens")
     return Tokens(module, indices, rows)

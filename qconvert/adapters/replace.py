@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qconvert.adapters import health
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.edits import Tokens
 from qconvert.adapters.embeddings import Embeddings, missed_scale, missed_scale_refusal, unsaved_tokens
@@ -29,6 +30,8 @@ def replace_tensors(model: WorkingCopy, embeddings: Embeddings, adapters: Sequen
                     model.fault(name, "adapter-conflict", "the adapters hold different values for {}", _ONE_AT_A_TIME)
     retyped: dict[tuple[Tensor, str], Tensor] = {}  # so that what was one tensor stays one
     for name, tensor in (chosen[False] | chosen[True]).items():
+        if name.endswith(("weight", "bias")):  # and no counter or statistic
+            health.judge_replacement(model, name, tensor)
         dtype = model.tensors[name].dtype
         view = tensor if tensor.dtype == dtype else views.Computed(tensor.shape, dtype, tensor.read_into)
         model.tensors[name] = retyped.setdefault((tensor, dtype), view)
@@ -47,6 +50,7 @@ def replace_rows(model: WorkingCopy, embeddings: Embeddings, adapters: Sequence[
             elif missed_scale(model, adapter, name) != 1:
                 raise missed_scale_refusal("single tokens")
             else:
+                health.judge_replacement(model, name, tokens.rows)
                 own[name] = tokens
         if embeddings.tied and embeddings.head and embeddings.embedding in own:
             own.setdefault(embeddings.head, own[embeddings.embedding])
@@ -75,7 +79,7 @@ def _bind_saved(model: WorkingCopy, embeddings: Embeddings, adapter: Adapter, tr
     pair = [name for name in (embeddings.embedding, embeddings.head) if name]
     present = [name for name in pair if name in bound]
     # Training a copy of one side leaves the other behind, unless PEFT was told to keep the tie.
-    if embeddings.tied and len(present) == 1 and (not trained or adapter.lora_config.keep_tied):
+    if embeddings.tied and len(present) == 1 and (not trained or adapter.lora_config.ensure_weight_tying):
         bound |= dict.fromkeys(pair, bound[present[0]])
     return bound
 
@@ -86,7 +90,7 @@ def _require_saved_modules(model: WorkingCopy, embeddings: Embeddings, adapter: 
         if any(f"{module}." in saved.name for saved in adapter.edits.saved):
             continue
         owners = [name for name in model.tensors if f".{module}." in f".{name}"]
-        if owners and not (adapter.lora_config.keep_tied and embeddings.tied and owners == [embeddings.head]):
+        if owners and not (adapter.lora_config.ensure_weight_tying and embeddings.tied and owners == [embeddings.head]):
             message = f"`{adapter.label}` lists {{}} in `modules_to_save` but does not hold it, so its training is lost"
             hint = "use a checkpoint that holds it, or remove it from `modules_to_save` if it was never trained"
             model.fault(module, "adapter-incomplete", message, hint)
@@ -97,7 +101,8 @@ def _with_rows(name: str, base: Tensor, parts: Sequence[Tokens]) -> Tensor:
     if len(np.unique(indices)) < len(indices):
         raise refusal("adapter-conflict", f"the adapters train the same rows of `{name}`", _ONE_AT_A_TIME)
     # An unsaved resize does no harm if every new row was trained.
-    rows, new = max(base.rows, int(indices.max()) + 1), int((indices >= base.rows).sum())
+    rows = max(base.rows, int(indices.max()) + 1)
+    new = int((indices >= base.rows).sum())
     if base.rows + new < rows:
         raise unsaved_tokens(f"`{name}`", rows, base.rows + new)
     trained = views.concat([part.rows for part in parts])

@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 
 from qconvert.adapters.adapter import Adapter
+from qconvert.adapters.edits import MERGE_WITH_PEFT
 from qconvert.adapters.working_copy import WorkingCopy
 from qconvert.base.errors import refusal
 from qconvert.core import views
@@ -28,8 +29,9 @@ _LANGUAGE_HEADS = (
 
 def replicate_layers(model: WorkingCopy, adapters: Sequence[Adapter]) -> None:
     """PEFT's `layer_replication`: the adapter's keys number the layers of the new stack."""
-    order = adapters[0].lora_config.layers
-    if any(adapter.lora_config.layers != order for adapter in adapters):
+    orders = [[layer for pair in each.lora_config.layer_replication for layer in range(*pair)] for each in adapters]
+    order = orders[0]  # the base's layer at each place
+    if any(other != order for other in orders):
         raise refusal("adapter-conflict", "the adapters differ in `layer_replication`", "merge them one at a time")
     if not order:
         return
@@ -42,8 +44,7 @@ def replicate_layers(model: WorkingCopy, adapters: Sequence[Adapter]) -> None:
     stacks = {name[: match.start(2)] for name in model.tensors if (match := _LAYER.search(name))}
     if len(stacks) != 1 or (isinstance(kinds, list) and any(kind != kinds[0] for kind in kinds)):
         message = "`layer_replication` is merged only into a single stack of layers that are all alike"
-        hint = "merge it with PEFT's `merge_and_unload()` on a 16-bit base, then give qconvert that folder"
-        raise refusal("adapter-option", message, hint)
+        raise refusal("adapter-option", message, MERGE_WITH_PEFT)
     tensors: dict[str, Tensor] = {}
     for name, tensor in model.tensors.items():
         if match := _LAYER.search(name):
@@ -103,7 +104,7 @@ def add_backbone_prefix(model: WorkingCopy, adapters: Sequence[Adapter], heads: 
 def _classifier_class(model: WorkingCopy, adapter: Adapter) -> str:
     if re.search(r"For\w*(Classification|QuestionAnswering|MultipleChoice)$", adapter.lora_config.model_class):
         return adapter.lora_config.model_class
-    ending = _TASK_CLASSES.get(adapter.lora_config.task, "")
+    ending = _TASK_CLASSES.get(adapter.lora_config.task_type.upper().removeprefix("TASKTYPE."), "")
     if not ending or model.architecture.endswith("Classification"):
         return ending and model.architecture
     stem = _CLASS_ENDING.sub("", model.architecture) or model.model_type.title()
@@ -111,22 +112,19 @@ def _classifier_class(model: WorkingCopy, adapter: Adapter) -> str:
 
 
 def _change_class(model: WorkingCopy, adapter: Adapter, wanted: str) -> None:
-    pooled = registry.has_trait(model.config, Trait.HAS_POOLER) and wanted.endswith(
-        ("SequenceClassification", "MultipleChoice")
-    )
+    has_pooler = registry.has_trait(model.config, Trait.HAS_POOLER)
+    pooled = has_pooler and wanted.endswith(("SequenceClassification", "MultipleChoice"))
     names = [*model.tensors, *(saved.name for saved in adapter.edits.saved)]
     if pooled and not any("pooler." in name for name in names):
         message = f"`{adapter.label}` was trained on a random `pooler` that neither it nor the base holds"
         raise refusal("adapter-head", message, 'train again with `modules_to_save=["pooler"]`')
     unused = _LANGUAGE_HEADS if pooled else (*_LANGUAGE_HEADS, "pooler")
-    plain = {name: model.names.plain(name) for name in model.tensors}
-    model.set_tensors(
-        {
-            name: tensor
-            for name, tensor in model.tensors.items()
-            if plain[name].split(".")[0] not in unused and plain[name] not in ("decoder.weight", "decoder.bias")
-        }
-    )
+    kept = {}
+    for name, tensor in model.tensors.items():
+        plain = model.names.plain(name)
+        if plain.split(".")[0] not in unused and plain not in ("decoder.weight", "decoder.bias"):
+            kept[name] = tensor
+    model.set_tensors(kept)
     model.config["architectures"] = [wanted]
     model.notes.append(f"the adapter holds a classifier, so the model is now a `{wanted}`")
 
@@ -134,7 +132,6 @@ def _change_class(model: WorkingCopy, adapter: Adapter, wanted: str) -> None:
 def _check_classifier_input(model: WorkingCopy, adapter: Adapter, widths: list[int]) -> None:
     hidden = model.count("word_embed_proj_dim") or model.count("hidden_size") or model.count("n_embd")
     if hidden and widths and model.architecture.endswith(tuple(_TASK_CLASSES.values())) and hidden not in widths:
-        message, hint = "the adapter does not fit the input of {}", model.base_hint(adapter)
-        model.fault(
-            "classifier", "adapter-shape", message, hint, f"{widths[0]} by the adapter", f"{hidden} in the base"
-        )
+        shapes = f"{widths[0]} by the adapter", f"{hidden} in the base"
+        message = "the adapter does not fit the input of {}"
+        model.fault("classifier", "adapter-shape", message, model.base_hint(adapter), *shapes)

@@ -1,15 +1,19 @@
 """A checkpoint while adapters are being merged into it."""
 
 import copy
+import re
 from collections import defaultdict
+from dataclasses import replace
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.base.errors import Problem, Refusal, fold_names, show_shape
+from qconvert.base.errors import Problem, fold_names, refuse_errors, show_shape
 from qconvert.core.checkpoint import Checkpoint, text_config
 from qconvert.core.dora import Term
 from qconvert.core.tensor import Tensor
 from qconvert.models import anatomy
 from qconvert.models.names import Names
+
+_KEY_OR_VALUE = re.compile(r"layers\.(\d{1,9})\.self_attn\.[kv]_proj")
 
 
 class WorkingCopy:
@@ -22,7 +26,7 @@ class WorkingCopy:
         self.terms: dict[str, list[Term]] = defaultdict(list)
         self.notes: list[str] = []
         # The names that share a fault, under a problem whose message has `{}` for them.
-        self._faults: dict[Problem, list[str]] = defaultdict(list)
+        self.faults: dict[Problem, list[str]] = defaultdict(list)
 
     def set_tensors(self, tensors: dict[str, Tensor]) -> None:
         self.tensors = tensors
@@ -53,8 +57,13 @@ class WorkingCopy:
             self.fault(name, "adapter-ambiguous", message, "use the checkpoint that the adapter was trained on")
         return matches[0] if matches else None
 
+    def reuses_earlier(self, module: str) -> bool:
+        """Gemma's last layers take the keys and values of earlier ones, and never call their own projections."""
+        match = _KEY_OR_VALUE.fullmatch(self.names.plain(module))
+        return bool(match and 0 < self.count("num_hidden_layers") - int(match[1]) <= self.count("num_kv_shared_layers"))
+
     def fault(self, name: str, check: str, message: str, hint: str, expected: str = "", found: str = "") -> None:
-        self._faults[Problem(check, message, hint, expected=expected, found=found)].append(name)
+        self.faults[Problem(check, message, hint, expected=expected, found=found)].append(name)
 
     def unmatched(self, name: str, adapter: Adapter) -> None:
         self.fault(name, "adapter-unmatched", "the base has no place for the adapter's {}", self.base_hint(adapter))
@@ -69,17 +78,10 @@ class WorkingCopy:
 
     def refuse_faults(self) -> None:
         """All together. A hint that the next problem repeats is left to that one."""
-        faults = list(self._faults.items())[:12]
-        following = [problem.hint for problem, _ in faults[1:]] + [""]
-        problems = [
-            Problem(
-                problem.check,
-                problem.message.replace("{}", fold_names(names), 1),
-                "" if problem.hint == next_hint else problem.hint,
-                expected=problem.expected,
-                found=problem.found,
-            )
-            for (problem, names), next_hint in zip(faults, following, strict=False)
-        ]
-        if problems:
-            raise Refusal(*problems)
+        faults = list(self.faults.items())[:12]
+        problems: list[Problem] = []
+        for problem, names in faults:
+            if problems and problems[-1].hint == problem.hint:
+                problems[-1] = replace(problems[-1], hint="")
+            problems.append(replace(problem, message=problem.message.replace("{}", fold_names(names), 1)))
+        refuse_errors(problems)

@@ -143,13 +143,6 @@ def take_columns(tensor: Tensor, order: ArrayLike) -> Tensor:
     return _with_parts(build, tensor)
 
 
-def select(tensor: Tensor, index: int) -> Tensor:
-    """`tensor[index]`: one expert of a stack."""
-    rows = tensor.rows // tensor.shape[0]
-    matrix = reshape(tensor, (-1, tensor.width))
-    return reshape(slice_rows(matrix, index * rows, (index + 1) * rows), tensor.shape[1:])
-
-
 def concat(tensors: Sequence[Tensor]) -> Tensor:
     """Joined along the first axis."""
     if len(tensors[0].shape) == 1:

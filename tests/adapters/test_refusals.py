@@ -169,7 +169,7 @@ WITH_THE_BASE = [
     ({"tensors": lambda t: {k.replace("self_attn", "attention"): v for k, v in t.items()}}, "unmatched", "{0..1}"),
     ({"tensors": plus("base_model.model.v_head.weight", 1, 16)}, "unmatched", "`v_head.weight`"),
     ({"tensors": plus("base_model.model.model.norm.weight", 9)}, "shape", "expected 9 by the adapter, found 16"),
-    ({"tensors": without("layers.1.")}, "layers", "expected 1 layers, found 2"),
+    ({"tensors": without("layers.1.")}, "layers", "no update for `model.layers.1.self_attn.q_proj.weight`"),
     ({"tensors": with_lora_biases, "lora_bias": True}, "unmergeable", "the model has none there"),
     ({"modules_to_save": ["lm_head"]}, "incomplete", "lists `lm_head` in `modules_to_save`"),
     ({"source": "llama-tokens", "tensors": each("delta", lambda value: value[:, :9])}, "shape", "64 x 9 by"),

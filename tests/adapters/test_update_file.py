@@ -12,6 +12,7 @@ import qconvert
 from qconvert.adapters.update_file import NAME
 from qconvert.formats.safetensors import read_header
 from qconvert.models.loading import open_checkpoint
+from tests.adapters.lab import adapt, load
 from tests.support import tiny
 from tests.support.kept import Yardstick
 from tests.support.vocabularies import edit_json
@@ -48,7 +49,7 @@ def merged(tmp_path):
 
 
 def as_if_absent(folder, tmp_path):
-    """Whether the side file is ignored: no figure, a warning, and the bytes of a folder that has none."""
+    """Whether the update file is ignored: no figure, a warning, and the bytes of a folder that has none."""
     with warnings.catch_warnings(record=True) as given:
         warnings.simplefilter("always")
         report = convert(folder, tmp_path / "with.gguf")
@@ -88,6 +89,14 @@ def test_other_weights_with_an_older_time_make_it_stale(merged, tmp_path):
 def test_a_newer_or_damaged_file_is_ignored(merged, tmp_path, change):
     (merged / NAME).write_bytes((merged / NAME).read_bytes().replace(*change, 1))
     assert as_if_absent(merged, tmp_path)
+
+
+def test_a_second_adapter_that_was_trained_on_the_folder_in_4_bits_gets_no_warning(merged, tmp_path):
+    second = tmp_path / "second"
+    adapt(load(merged), second, target_modules=["v_proj"], lora_alpha=0.1)
+    report = qconvert.merge(base=merged, adapters=[second], simulate_nf4=True, output=tmp_path / "twice")
+    assert not [warning for warning in report.warnings if NAME in warning]
+    assert report.update_kept == pytest.approx(1, abs=0.05)
 
 
 def test_float_outputs_hold_the_folders_own_values(merged, tmp_path):

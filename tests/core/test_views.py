@@ -22,7 +22,7 @@ def merged(shape, rank=3, seed=0):
 
 def rearrangements(shape):
     """Pairs of a view and what numpy does for it."""
-    count, rows, width = shape
+    _, rows, width = shape
     row_order, column_order = np.random.default_rng(1).permutation(rows), np.arange(width)[::-1]
     return {
         "itself": (lambda t: t, lambda a: a),
@@ -31,7 +31,6 @@ def rearrangements(shape):
         "take_rows": (lambda t: views.take_rows(t, row_order), lambda a: a[:, row_order]),
         "take_columns": (lambda t: views.take_columns(t, column_order), lambda a: a[..., column_order]),
         "slice_rows": (lambda t: views.slice_rows(t, rows // 2, rows), lambda a: a[:, rows // 2 :]),
-        "select": (lambda t: views.select(t, count - 1), lambda a: a[-1]),
         "concat": (lambda t: views.concat([t, t]), lambda a: np.concatenate([a, a])),
         "stack": (lambda t: views.stack([t, t]), lambda a: np.stack([a, a])),
         "whole": (lambda t: views.whole(t, shape[::-1], np.transpose), np.transpose),
@@ -50,6 +49,13 @@ def test_any_tiling_equals_the_whole_array_for_values_base_and_update(name, shap
         assert lazy.shape == in_numpy(array).shape
         assert np.array_equal(tiled, lazy.read())
         np.testing.assert_allclose(tiled.reshape(lazy.shape), in_numpy(array), atol=1e-5)
+
+
+def test_a_function_of_a_merged_tensor_has_the_change_in_its_result_as_the_update():
+    tensor, base, update = merged((2, 4, 8))
+    parts = views.mapped(tensor, np.square).parts
+    np.testing.assert_allclose(parts.base.array(), base**2, atol=1e-5)
+    np.testing.assert_allclose(parts.update.array(), (base + update) ** 2 - base**2, atol=1e-4)
 
 
 def test_rows_from_far_apart_are_gathered():

@@ -1,33 +1,54 @@
-"""What MLX-LM's `adapter_config.json` has meant, from mlx_lm/lora.py and mlx_lm/tuner/lora.py of each release."""
+"""What MLX-LM's `adapter_config.json` has meant, from mlx_lm/lora.py and mlx_lm/tuner/{lora,utils}.py."""
 
-from typing import Any
+import re
 
-from qconvert.adapters import fields
+from qconvert.adapters.config_file import ConfigFile, checked, is_index, real, reals_by_name, text
 from qconvert.base.warning import warn
+from qconvert.models.settings import Setting, flag, unchecked
 
 
-def kind(config: dict[str, Any]) -> str:
-    """Before `fine_tune_type`, there was a flag for DoRA."""
-    return fields.text(config, "fine_tune_type").lower() or ("dora" if fields.flag(config, "use_dora") else "lora")
+class _Parameters(ConfigFile):
+    scale = real()
+    alpha = real()
+    rank: Setting[int] = checked(lambda value: is_index(value) and value > 0, "a count", default=None)
+    keys = unchecked()
 
 
-def scale(config: dict[str, Any]) -> float:
-    """Up to 0.14.0, `scale` was multiplied by alpha / rank. From 0.14.3 on it is not, but `alpha` was still saved.
+class MlxConfig(ConfigFile):
+    model = text()
+    base_model_name_or_path = text()
+    fine_tune_type = text()
+    use_dora = flag()  # before `fine_tune_type`
+    num_layers = unchecked(alias="lora_layers")
+    unsloth_mlx_lora_module_scales = reals_by_name()  # where they differ (unsloth_zoo/mlx/utils.py)
 
-    Releases of both kinds wrote `lora_layers`, which later became `num_layers`. `use_dora` came before the change.
-    """
-    parameters = fields.required(config, "lora_parameters", fields.object_of(), "an object")
-    stated: float = fields.required(parameters, "scale", fields.is_number, "a number")
-    if "lora_layers" not in config or "num_layers" in config or "alpha" not in parameters:
+    def kind(self) -> str:
+        return self.fine_tune_type.lower() or ("dora" if self.use_dora else "lora")
+
+    def last_layers(self) -> int:
+        """How many layers, at the end, are all adapted alike. 0 where Unsloth or `keys` picks modules one by one."""
+        keys = self.section("lora_parameters", _Parameters).keys
+        if re.search(r"\.\d", str(keys)) or any("unsloth" in key for key in self.values):
+            return 0
+        if self.num_layers == -1:
+            return 1 << 30
+        return self.num_layers if is_index(self.num_layers) else 0
+
+    def scale(self) -> float:
+        """Up to 0.14.0, `scale` was multiplied by alpha / rank. From 0.14.3 on it is not, but `alpha` was still saved.
+
+        Releases of both kinds wrote `lora_layers`, which later became `num_layers`. `use_dora` came before the change.
+        """
+        parameters = self.section("lora_parameters", _Parameters)
+        stated = parameters.scale
+        if "lora_layers" not in self.values or "num_layers" in self.values or "alpha" not in parameters.values:
+            return stated
+        early = stated * parameters.alpha / parameters.rank
+        if "use_dora" not in self.values:
+            return early
+        if early != stated:
+            warn(
+                f"the adapter's scale is taken as {stated:g}, as MLX-LM reads it; if 0.14.0 or an earlier release "
+                f"trained it, set `scale` to {early:g} in `adapter_config.json`. Deleting `alpha` ends this warning"
+            )
         return stated
-    alpha: float = fields.required(parameters, "alpha", fields.is_number, "a number")
-    rank: int = fields.required(parameters, "rank", lambda value: fields.is_index(value) and value > 0, "a count")
-    early = stated * alpha / rank
-    if "use_dora" not in config:
-        return early
-    if early != stated:
-        warn(
-            f"the adapter's scale is taken as {stated:g}, as MLX-LM reads it; if 0.14.0 or an earlier release trained "
-            f"it, set `scale` to {early:g} in `adapter_config.json`. Deleting `alpha` there ends this warning"
-        )
-    return stated

@@ -3,8 +3,7 @@
 from qconvert.adapters.trainers import unsloth
 
 # ms-swift 4.6: swift/tuners/{peft,lora,utils}.py. Its own backend gives the kind of adapter as `swift_type`.
-SWIFT_KIND = "swift_type"
-_SWIFT = (SWIFT_KIND, "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "model_key_mapping")
+_SWIFT = ("swift_type", "lora_dtype", "lorap_emb_lr", "lorap_lr_ratio", "model_key_mapping")
 _LORA_PLUS = ("loraplus_lr_embedding", "loraplus_lr_ratio")
 
 ACCEPTED = frozenset((*unsloth.KEYS, *_SWIFT, *_LORA_PLUS))

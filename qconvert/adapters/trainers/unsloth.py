@@ -1,8 +1,6 @@
 """Unsloth's additions to `adapter_config.json`, from unsloth 2026.10.9 and unsloth-zoo 2026.12.13."""
 
-from typing import Any
-
-from qconvert.adapters import fields
+from qconvert.adapters.config_file import ConfigFile, text
 
 KEYS = (
     "lora_B_layout", "unsloth_fused_expert_lora",  # of fused experts
@@ -21,28 +19,37 @@ _GROUPED_WHEN_UNMARKED = (
 )  # fmt: skip
 
 
-def base_revision(config: dict[str, Any]) -> str:
+class _Keys(ConfigFile):
+    revision = text()
+    base_model_revision = text()
+    base_model_commit_hash = text()
+    lora_B_layout = text()
+
+    def layout(self) -> str:
+        if self.lora_B_layout not in ("", "rank_major", GROUPED):
+            raise self.invalid("lora_B_layout", f"`rank_major` or `{GROUPED}`")
+        return self.lora_B_layout
+
+
+def base_revision(config: ConfigFile) -> str:
     """The revision of the base that the config names, under PEFT's key or those of unsloth_zoo/mlx/utils.py."""
-    revision = fields.text(config, "revision")
-    if revision == "unsloth":  # in 2024, unsloth/models/llama.py wrote this as a marker; there was no such branch
-        revision = ""
-    return revision or fields.text(config, "base_model_revision") or fields.text(config, "base_model_commit_hash")
+    keys = config.view(_Keys)
+    if keys.revision not in ("", "unsloth"):  # in 2024, unsloth/models/llama.py wrote this marker; it was no branch
+        return keys.revision
+    return keys.base_model_revision or keys.base_model_commit_hash
 
 
-def b_layouts(config: dict[str, Any]) -> dict[str, str]:
+def b_layouts(config: ConfigFile) -> dict[str, str]:
     """How the columns of B are ordered for fused experts, by parameter; "" is any. The marker has two places."""
-    auto_mapping = fields.table(config, "auto_mapping")
-    for source in (config, auto_mapping):
-        detail = fields.table(source, "unsloth_fused_expert_lora")
-        parameters = fields.table(detail, "parameters")
-        layouts = {name: fields.text(fields.table(parameters, name), "lora_B_layout") for name in parameters}
-        layouts = layouts or {"": fields.text(source, "lora_B_layout") or fields.text(detail, "lora_B_layout")}
-        for layout in layouts.values():
-            if layout not in ("", "rank_major", GROUPED):
-                raise fields.bad_field("lora_B_layout", layout, f"`rank_major` or `{GROUPED}`")
+    auto_mapping = config.section("auto_mapping", _Keys)
+    for source in (config.view(_Keys), auto_mapping):
+        detail = source.section("unsloth_fused_expert_lora", _Keys)
+        parameters = detail.section("parameters", _Keys)
+        layouts = {name: parameters.section(name, _Keys).layout() for name in parameters.values}
+        layouts = layouts or {"": source.layout() or detail.layout()}
         if any(layouts.values()):
             return layouts
-    return {"": _UNMARKED} if auto_mapping.get("unsloth_fixed") else {}
+    return {"": _UNMARKED} if auto_mapping.values.get("unsloth_fixed") else {}
 
 
 def is_grouped(layouts: dict[str, str], parameter: str, text_model_type: str) -> bool:
@@ -50,9 +57,3 @@ def is_grouped(layouts: dict[str, str], parameter: str, text_model_type: str) ->
     if layout == _UNMARKED:
         return text_model_type.removesuffix("_text") in _GROUPED_WHEN_UNMARKED
     return layout == GROUPED
-
-
-def mlx_scales(config: dict[str, Any]) -> dict[str, float]:
-    """On a Mac, each module's scale, where they differ (unsloth_zoo/mlx/utils.py)."""
-    test = fields.object_of(fields.is_number)
-    return fields.optional(config, "unsloth_mlx_lora_module_scales", test, "an object of numbers", dict[str, float]())
