@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.core.factors import Factors, product
+from qconvert.core.lowrank import LowRank, product
 
 Sample: TypeAlias = NDArray[np.float64]
 Item = TypeVar("Item")
@@ -52,7 +52,7 @@ def sketch(adapter: Adapter) -> Sample:
     return values if np.isfinite(values).all() else np.zeros(_VALUES)
 
 
-def _updates(adapter: Adapter) -> dict[str, Factors]:
+def _updates(adapter: Adapter) -> dict[str, LowRank]:
     """Of a few modules, spread over the adapter's."""
     updates = {lora.module: lora.factors for lora in adapter.edits.loras}
     for lora in adapter.edits.parameter_loras:
@@ -73,7 +73,7 @@ def _offset(module: str) -> int:
     return zlib.crc32(end.encode(errors="replace")) % (1 << 20)
 
 
-def _entries(factors: Factors, places: NDArray[np.intp]) -> Sample:
+def _entries(factors: LowRank, places: NDArray[np.intp]) -> Sample:
     left, right = factors.left(0), factors.right(0)
     rows = (places * _ROW_STEP % 1 * left.shape[0]).astype(np.intp)
     columns = (places * _COLUMN_STEP % 1 * right.shape[1]).astype(np.intp)
