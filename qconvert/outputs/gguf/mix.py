@@ -11,8 +11,7 @@ import numpy as np
 
 from qconvert.base.dtypes import TORCH_NAMES, block_layout, float_type
 from qconvert.base.errors import fold_names, refusal
-from qconvert.base.storage_types import BLOCK_TYPES
-from qconvert.base.storage_types import OUTTYPES as OUTTYPES
+from qconvert.base.storage_types import BLOCK_TYPES, OUTTYPES
 from qconvert.core.tensor import Tensor
 from qconvert.models import registry
 from qconvert.models.gguf_map import GgufModel
@@ -55,11 +54,12 @@ class Overrides:
 
     @classmethod
     def parse(cls, patterns: Sequence[str], output: str | None, embedding: str | None, pure: bool) -> "Overrides":
+        texts = [patterns] if isinstance(patterns, str) else patterns
         return cls(
-            [_parse_pattern(text) for text in ([patterns] if isinstance(patterns, str) else patterns)],
-            None if output is None else parse_tensor_type(output),
-            None if embedding is None else parse_tensor_type(embedding),
-            pure,
+            patterns=[_parse_pattern(text) for text in texts],
+            output=None if output is None else parse_tensor_type(output),
+            embedding=None if embedding is None else parse_tensor_type(embedding),
+            pure=pure,
         )
 
 

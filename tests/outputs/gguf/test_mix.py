@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from qconvert.base.errors import Refusal
+from qconvert.base.storage_types import OUTTYPES
 from qconvert.core.views import zeros
-from qconvert.outputs.gguf.mix import OUTTYPES, Overrides, choose_types, parse_outtype
+from qconvert.outputs.gguf.mix import Overrides, choose_types, parse_outtype
 from tests.support.converter import quantizer_types
 from tests.support.ggufs import write_hollow, write_with_package
 
