@@ -13,6 +13,7 @@ from qconvert.adapters.load_in_4bit import FourBit
 from qconvert.adapters.named_base import SNAPSHOT, named_base
 from qconvert.adapters.repeats import refuse_repeats
 from qconvert.adapters.trainers.records import read_start
+from qconvert.adapters.trainers.retrieval import with_retrieval_recorded
 from qconvert.base.errors import refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
@@ -68,9 +69,10 @@ def open_inputs(
     stored = replace(stored, notes=tuple(note for place in (base, *places) for note in place.notes))
     checkpoint, simulated = base_as_trained(stored, adapters, inputs, merged)
     if not adapters:
-        return checkpoint, simulated
+        return with_retrieval_recorded(checkpoint), simulated
     checkpoint = merge_adapters(checkpoint, adapters, inputs.weights or None)
     refuse_repeats(stored, base, adapters, inputs.weights or None)
+    checkpoint = with_retrieval_recorded(checkpoint)
     return record.with_simulation(checkpoint, len(adapters), simulated), simulated
 
 

@@ -117,10 +117,10 @@ def _missing_beside_other_layers(
     # A layer may reuse another's keys and values, or its keys as values.
     by_design = [{"k_proj", "v_proj"}, {"v_proj"} if "attention_k_eq_v" in str(config) else set()]
     for modules in alike.values():
-        examples = {members: module for module, members in modules.items()}
-        for module, members in modules.items():
-            fuller = min((other for other in examples if other > members), key=len, default=members)
-            absent = sorted(fuller - members)
+        examples = {own: module for module, own in modules.items()}
+        for module, own in modules.items():
+            fuller = min((other for other in examples if other > own), key=len, default=own)
+            absent = sorted(fuller - own)
             if len(absent) == 1 and absent[0] in _USUAL_BLOCKS:
                 yield f"{module}.{absent[0]}"
             if set(absent) - _NORMS not in by_design:

@@ -18,6 +18,9 @@ from qconvert.models.settings import Settings, optional_size
 KEY = "qconvert.task"
 _RERANK = "rerank"
 _GENERATE = "generate"
+# By a trainer that saves nothing of how it pools or scores.
+TRAINED_TO_EMBED = "embed"
+TRAINED_TO_ANSWER = "answer"
 
 
 class SentenceSettings(Settings):
@@ -66,6 +69,8 @@ def read_task(checkpoint: Checkpoint) -> Task | None:
     listing = files.get(sentence_modules.MODULES)
     modules = sentence_modules.read_modules(listing) if listing else []
     names = {module.name for module in modules}
+    if checkpoint.metadata.get(KEY) == TRAINED_TO_ANSWER and "Pooling" in names:  # left from the base
+        return None
     if anatomy.class_name(checkpoint.config).endswith("ForSequenceClassification"):
         if names & {"Pooling", "LogitScore"}:  # left from the base on which the classifier was trained
             return Task(Kind.CLASSIFIER, {}, [])
@@ -75,6 +80,12 @@ def read_task(checkpoint: Checkpoint) -> Task | None:
     if modules:
         return Task(Kind.EMBEDDING, files, modules)
     return Task(Kind.YES_NO, {}, []) if known_reranker(checkpoint) else None
+
+
+def is_for_retrieval(checkpoint: Checkpoint) -> bool:
+    """Whether a model with no `Task` shows signs of being an embedding model or a reranker all the same."""
+    was_trained = checkpoint.metadata.get(KEY) in (TRAINED_TO_EMBED, TRAINED_TO_ANSWER)
+    return was_trained or anatomy.is_headless(checkpoint.config)
 
 
 def known_reranker(checkpoint: Checkpoint) -> Reranker | None:

@@ -244,6 +244,18 @@ def test_ms_swifts_embedding_run_is_not_silently_a_chat_model(base, tmp_path):
     write_json(tmp_path / "adapter" / "args.json", {"task_type": "embedding"})
     with pytest.warns(ConversionWarning, match="no `modules.json`"):
         qconvert.gguf("adapter", dry_run=True)
+    merged = qconvert.merge("adapter", output="merged").output
+    with pytest.warns(ConversionWarning, match="no `modules.json`"):
+        qconvert.gguf(merged, dry_run=True)
+
+
+def test_a_reranker_trained_on_an_embedding_model_does_not_take_its_pooling(base, tmp_path):
+    write_modules(base, pools("lasttoken"))
+    adapt(load(base, tf.AutoModelForCausalLM), tmp_path / "adapter", None)
+    write_json(tmp_path / "adapter" / "args.json", {"task_type": "generative_reranker"})
+    with pytest.warns(ConversionWarning, match="written as a language model"):
+        report = qconvert.gguf("adapter", output="out.gguf")
+    assert report.next_steps == ["llama-cli -m out.gguf"]
 
 
 def test_verify_fails_an_embedding_model_without_its_end_token(base):

@@ -6,14 +6,13 @@ from typing import Any
 
 from gguf.constants import PoolingType
 
-from qconvert.adapters.trainers.retrieval import trained_for_retrieval
 from qconvert.base.errors import refusal
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.inputs.tokenizer import Tokenizer
-from qconvert.models import anatomy, registry
+from qconvert.models import registry
 from qconvert.models.family import Quirk
-from qconvert.models.task import Kind, Task, as_generator, read_task
+from qconvert.models.task import Kind, Task, as_generator, is_for_retrieval, read_task
 from qconvert.outputs.gguf import pooled, pooled_inputs
 from qconvert.outputs.gguf.keys import ARCHITECTURE, has_quirk, is_pooled, stated
 
@@ -97,7 +96,7 @@ def _warn_of_lengths(task: Task) -> None:
 
 
 def _warn_of_unknown_pooling(checkpoint: Checkpoint) -> None:
-    if any(map(trained_for_retrieval, checkpoint.side_folders)) or anatomy.is_headless(checkpoint.config):
+    if is_for_retrieval(checkpoint):
         warn(
             "this looks like an embedding model or a reranker, but no `modules.json` says how it pools, so it is "
             "written as a language model; save it with sentence-transformers to record that"
