@@ -8,8 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from qconvert.base.storage_types import BLOCK_TYPES as BLOCK_TYPES
-from qconvert.base.storage_types import PLAIN_TYPES
+from qconvert.base.storage_types import BLOCK_TYPES, PLAIN_TYPES
 
 Floats: TypeAlias = NDArray[np.float32]
 Bytes: TypeAlias = NDArray[np.uint8]

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from huggingface_hub import hf_hub_download
 
-from qconvert.base.dtypes import BLOCK_TYPES
+from qconvert.base.storage_types import BLOCK_TYPES
 from qconvert.formats.safetensors import read_header
 from tests.support.ggml import ggml_encode, our_encode, reference_decode
 

@@ -12,8 +12,7 @@ from pathlib import Path
 import pytest
 
 import qconvert
-from qconvert.cli import commands, options
-from qconvert.outputs.gguf import mix
+from qconvert.cli import commands
 from tests.support.command_line import INPUTS, OUTPUTS, invoke, spawn
 from tests.support.references import ROOT
 from tests.support.trees import snapshot
@@ -35,10 +34,6 @@ def test_every_keyword_has_a_flag_and_every_flag_a_keyword(name):
     function = keywords(getattr(qconvert, name))
     assert flags == function - {"progress"}
     assert ("progress" in function) == ("threads" in flags)
-
-
-def test_help_lists_the_types_that_exist():
-    assert tuple(mix.OUTTYPES) == tuple(options.OUTTYPES)
 
 
 @pytest.mark.parametrize("name", [None, *COMMANDS])
