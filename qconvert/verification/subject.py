@@ -104,7 +104,7 @@ class Subject:
         """By dtype or packing, largest first."""
         counts: Counter[str] = Counter()
         for name, tensor in self.tensors.items():
-            if not name.startswith("rope_"):  # a GGUF keeps its RoPE settings as tensors
+            if not name.startswith("rope_"):  # a GGUF keeps its RoPE factors as tensors
                 counts[tensor.stored_as] += tensor.size
         return Counter(dict(counts.most_common()))
 
