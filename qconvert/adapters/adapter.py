@@ -14,6 +14,7 @@ from qconvert.adapters.edits import Edits
 from qconvert.adapters.lora_config import LoraConfig, read_lora_config
 from qconvert.adapters.trainers import tinker, torchtune, unsloth
 from qconvert.adapters.trainers.mlx_lm import MlxConfig
+from qconvert.base import limits
 from qconvert.base.errors import fold_names, refusal
 from qconvert.core.stored import InputFile
 from qconvert.core.tensor import Tensor
@@ -84,6 +85,8 @@ def open_adapter(folder: Path, label: str) -> Adapter:
     if "use_dora" not in config and any(".lora_magnitude_vector" in key for key in tensors):  # torchtune never says
         lora_config.use_dora = True
     edits = mlx.read_edits(tensors, mlx_config) if from_mlx else peft.read_edits(tensors, lora_config)
+    for lora in edits.loras:
+        limits.require_within(lora.factors.rank, limits.RANK, f"the rank of `{lora.module}`")
     _refuse_untrained(edits, label)
     _refuse_not_finite(tensors, edits)
     files = tuple({tensor.file for tensor in stored.values()})

@@ -44,7 +44,7 @@ def real(default: float | None = None) -> Setting[float]:
     return checked(_is_real, "a number", default)
 
 
-def reals_by_name() -> Setting[dict[str, float]]:
+def reals() -> Setting[dict[str, float]]:
     return checked(object_of(_is_real), "an object of numbers", {})
 
 

@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from qconvert.base import limits
 from qconvert.base.errors import Refusal, fold_names, refusal, show_shape
 from qconvert.core.lowrank import LowRank
 from qconvert.core.tensor import Tensor
@@ -78,10 +77,6 @@ def is_zero(*factors: Tensor) -> bool:
     """Whether one of them is all zeros. The first row settles it for a trained factor."""
     untrained = (factor for factor in factors if not factor.read(0, 1).any())
     return any(not any(factor.read(*tile).any() for tile in factor.tiles()) for factor in untrained)
-
-
-def require_rank(module: str, rank: int) -> None:
-    limits.require_within(rank, limits.RANK, f"the rank of `{module}`")
 
 
 def refuse_unused(modules: Mapping[str, Mapping[str, Tensor]], others: Sequence[str] = ()) -> None:

@@ -44,15 +44,17 @@ class Embeddings:
         is_stated = anatomy.ties_head(model.config, is_head_stored=self._head_stored)
         has_head = not class_name or class_name.endswith(anatomy.GENERATING_CLASSES + _MASKED_CLASSES)
         self.tied = False
-        if self.embedding and self.head:
-            self.tied = is_stated and same_end(model.tensors[self.embedding], model.tensors[self.head])
-        elif self.embedding and has_head and is_stated:
+        if not (self.embedding and is_stated):
+            return
+        embedding = model.tensors[self.embedding]
+        if self.head and same_end(embedding, model.tensors[self.head]):
+            self.tied = True
+            model.tensors[self.head] = embedding
+        elif not self.head and has_head:
             self.tied = True
             head = anatomy.usual_head_name(model.config)
             self.head = f"language_model.{head}" if self.embedding.startswith("language_model.") else head
-            model.add_tensor(self.head, model.tensors[self.embedding])
-        if self.tied and self.head and self.embedding:
-            model.tensors[self.head] = model.tensors[self.embedding]
+            model.add_tensor(self.head, embedding)
 
     def find(self, name: str) -> str | None:
         """Like `WorkingCopy.find`, but every name of a shared embedding leads to the one tensor."""

@@ -12,9 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from qconvert.adapters.adapter import Adapter
-from qconvert.adapters.edits import Lora, ParameterLora, misfit, require_rank, show_pair
+from qconvert.adapters.edits import Lora, ParameterLora, misfit, show_pair
 from qconvert.adapters.trainers import unsloth
 from qconvert.adapters.working_copy import WorkingCopy
+from qconvert.base import limits
 from qconvert.base.dtypes import Floats
 from qconvert.base.errors import refusal
 from qconvert.base.memory import recent
@@ -84,7 +85,7 @@ def bind_parameters(model: WorkingCopy, adapter: Adapter) -> Iterator[tuple[str,
                 if place.shape[1] == place.shape[2]:
                     is_direct = min(shown) if shown else _is_direct(model, config.peft_version)
                 factors = factors if is_direct else factors.transposed()
-            require_rank(module, factors.rank)
+            limits.require_within(factors.rank, limits.RANK, f"the rank of `{module}`")
             scale = config.scale(f"{module}.{parameter}", factors.rank, lora.zero)
             yield from place.spread(Lora(f"{module}.{parameter}", factors.scaled(scale), lora.zero))
 

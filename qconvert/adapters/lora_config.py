@@ -6,17 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from qconvert.adapters.config_file import (
-    ConfigFile,
-    checked,
-    is_index,
-    list_of,
-    object_of,
-    real,
-    reals_by_name,
-    text,
-    texts,
-)
+from qconvert.adapters.config_file import ConfigFile, checked, is_index, list_of, object_of, real, reals, text, texts
 from qconvert.adapters.edits import GATHER_SHARDS, MERGE_WITH_PEFT, USE_ITS_CONFIG, zero_scale
 from qconvert.adapters.patterns import Patterns
 from qconvert.adapters.trainers import options, unsloth
@@ -84,8 +74,8 @@ class LoraConfig(ConfigFile):
     task_type = text()
     r = real(0)
     lora_alpha = real(0)
-    rank_pattern = reals_by_name()
-    alpha_pattern = reals_by_name()
+    rank_pattern = reals()
+    alpha_pattern = reals()
     use_rslora = flag()
     use_dora = flag()
     lora_bias = flag()
@@ -98,9 +88,7 @@ class LoraConfig(ConfigFile):
     target_modules = unchecked()
     exclude_modules = unchecked()
     layers_to_transform = unchecked()
-    layer_replication: Setting[list[list[int]]] = checked(
-        _is_ranges, f"[start, end] pairs that cover at most {LAYERS} layers", []
-    )
+    layer_replication: Setting[Any] = checked(_is_ranges, f"[start, end] pairs that cover at most {LAYERS} layers", [])
     trainable_token_indices: Setting[Any] = checked(_is_token_ids, "a list of token ids, or one for each module", {})
     token_indices: Setting[Any] = checked(_is_token_ids, "a list of token ids, or one for each module", {})
 

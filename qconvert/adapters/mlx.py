@@ -3,18 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 
-from qconvert.adapters.edits import (
-    Edits,
-    Lora,
-    Saved,
-    is_zero,
-    misfit,
-    refuse_unused,
-    require_rank,
-    show_pair,
-    take,
-    zero_scale,
-)
+from qconvert.adapters.edits import Edits, Lora, Saved, is_zero, misfit, refuse_unused, show_pair, take, zero_scale
 from qconvert.adapters.trainers.mlx_lm import MlxConfig
 from qconvert.base.errors import refusal, show_shape
 from qconvert.core.lowrank import product
@@ -54,7 +43,6 @@ def _lora(module: str, roles: dict[str, Tensor], scale: float, dora: bool) -> Lo
     left, right = (b, a) if stacked else (a, b)
     if len(a.shape) > 3 or (*left.shape[:-2], left.width) != right.shape[:-1]:
         raise misfit(module, show_pair(a, b))
-    require_rank(module, left.width)
     factors = product(left, right) if stacked or embedding else product(left, right).transposed()
     magnitude = take(roles, module, "m") if dora else None
     if magnitude and magnitude.shape != factors.shape[:-1]:

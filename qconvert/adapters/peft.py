@@ -99,7 +99,6 @@ def _wraps_parameter(module: str, holder: str, config: LoraConfig) -> bool:
 def _stacked_lora(module: str, a: Tensor, b: Tensor, config: LoraConfig) -> Lora:
     """A is [experts, rank, in] and B is [experts, out, rank]. Either may be one matrix that all experts share."""
     rank = a.shape[1]
-    edits.require_rank(module, rank)
     if b.width != rank or len({a.shape[0], b.shape[0]} - {1}) > 1:
         raise misfit(module, show_pair(a, b))
     zero = is_zero(b, a)
@@ -110,7 +109,6 @@ def _lora(module: str, a: Tensor, b: Tensor, roles: dict[str, Tensor], config: L
     """A is [rank, in, k...] and B is [out, rank, 1...]. For an embedding, `in` counts the tokens."""
     rank = a.shape[0]
     kernel = a.shape[1:] if len(a.shape) > 2 else ()
-    edits.require_rank(module, rank)
     zero = is_zero(b, a)
     if any(part in module for part in config.block_diagonal.target_modules_bd_a):
         a = _block_diagonal(module, a, config.block_diagonal.nblocks)

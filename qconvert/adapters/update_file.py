@@ -68,10 +68,8 @@ def _base_kind(tensor: Tensor) -> str:
 
 
 def _factor_entries(name: str, change: Change) -> list[Entry]:
-    return [
-        Entry(f"{name}.{side}", reshape(factor, (-1, *factor.shape[-2:])), "BF16")
-        for side, factor in zip(("left", "right"), change.factors.factors(), strict=True)
-    ]
+    left, right = (reshape(factor, (-1, *factor.shape[-2:])) for factor in change.factors.factors())
+    return [Entry(f"{name}.left", left, "BF16"), Entry(f"{name}.right", right, "BF16")]
 
 
 def recall_update(checkpoint: Checkpoint) -> Checkpoint:

@@ -2,7 +2,7 @@
 
 import re
 
-from qconvert.adapters.config_file import ConfigFile, checked, is_index, real, reals_by_name, text
+from qconvert.adapters.config_file import ConfigFile, checked, is_index, real, reals, text
 from qconvert.base.warning import warn
 from qconvert.models.settings import Setting, flag, unchecked
 
@@ -20,7 +20,7 @@ class MlxConfig(ConfigFile):
     fine_tune_type = text()
     use_dora = flag()  # before `fine_tune_type`
     num_layers = unchecked(alias="lora_layers")
-    unsloth_mlx_lora_module_scales = reals_by_name()  # where they differ (unsloth_zoo/mlx/utils.py)
+    unsloth_mlx_lora_module_scales = reals()  # where they differ (unsloth_zoo/mlx/utils.py)
 
     def kind(self) -> str:
         return self.fine_tune_type.lower() or ("dora" if self.use_dora else "lora")
