@@ -57,7 +57,7 @@ class Binder:
         health.refuse_shard(model, self._misfits, self._bound)  # before the faults of shape, which blame the base
         if not model.faults:
             check_coverage(model, adapter, self._bound)
-            health.warn_if_large(adapter.label, self._ratios)
+            health.warn_if_large(adapter.label, adapter.lora_config, self._ratios)
         if self._zero:
             message = f"`{adapter.label}` leaves {fold_names(self._zero)} unchanged: the updates are zero"
             if all(map(anatomy.is_in_tower, self._zero)):  # as after any training on text alone

@@ -39,7 +39,7 @@ def refuse_implausible(edits: Edits, config: LoraConfig) -> None:
         expected = f"an RMS well under {_LARGEST_SIZE:g}"
         found = f"{max(sizes.values()):.3g}"
         raise refusal("adapter-diverged", message, _EARLIER_CHECKPOINT, expected=expected, found=found)
-    if sizes and np.median(list(sizes.values())) > _LARGEST_MEDIAN_SIZE:
+    if _typical(sizes.values(), config) > _LARGEST_MEDIAN_SIZE:
         warn(f"training may have diverged: most updates are as large as a model's weights; {_EARLIER_CHECKPOINT}")
 
 
@@ -53,8 +53,8 @@ def judge_update(model: WorkingCopy, name: str, update: LowRank, embedding: bool
     return ratio
 
 
-def warn_if_large(label: str, ratios: list[float]) -> None:
-    median = np.median(ratios or [0])
+def warn_if_large(label: str, config: LoraConfig, ratios: list[float]) -> None:
+    median = _typical(ratios, config)
     if _LARGEST_MEDIAN_RATIO < median <= _LARGEST_RATIO:
         warn(
             f"training may have diverged: the median update in `{label}` is {median:.1f} times the base's weights, "
@@ -100,6 +100,11 @@ def refuse_shard_of_rows(rows: int, tokens: int) -> None:
         message = "the saved embedding or head looks like one rank's shard: it has rows for only part of the tokens"
         hint = f"{GATHER_SHARDS}; if the vocabulary was trimmed, save its tokenizer beside the adapter"
         raise refusal("adapter-partitioned", message, hint, expected=f"{tokens:,} rows", found=f"{rows:,}")
+
+
+def _typical(sizes: Collection[float], config: LoraConfig) -> float:
+    """The median. With `init_lora_weights=False` both factors start random, so their size says nothing of training."""
+    return float(np.median(list(sizes))) if sizes and config.init_lora_weights is not False else 0
 
 
 def _shard_count(part: Shape, whole: Shape) -> int:
