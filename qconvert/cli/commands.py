@@ -49,7 +49,7 @@ def qconvert() -> None:
 @options.dtype
 @options.max_shard_size
 @options.text_only
-@options.no_keep_update("Round to nearest, even where that loses the update, and leave out the side file.")
+@options.no_keep_update("Round to nearest, even where that loses the update, and leave out the update file.")
 @options.writing
 def merge(**values: Any) -> None:
     """Merge adapters into their base, and write a Hugging Face folder of 16- or 32-bit safetensors.

@@ -112,7 +112,7 @@ def _with_header(header: bytes, file: bytes) -> bytes:
 
 
 def use_update_file(data: bytes, folder: Path) -> None:
-    """The record in the side file that `merge` leaves for `gguf`."""
+    """The record in the update file that `merge` leaves for `gguf`."""
     if not (folder / "config.json").exists():
         for name, content in _merged_files().items():
             saved(content, folder / name)
