@@ -20,7 +20,7 @@ Shape = tuple[int, ...]
 # weights. A toy model may learn with such updates, so the median only warns.
 _LARGEST_SIZE, _LARGEST_MEDIAN_SIZE = 1.0, 0.1
 _LARGEST_RATIO, _LARGEST_MEDIAN_RATIO = 10.0, 0.5  # to the base's weights
-_ALWAYS_PLAUSIBLE = 0.02  # below this the base is not read, and weights that start near zero cannot mislead
+_ALWAYS_PLAUSIBLE = 0.05  # below this the base is not read or downloaded, and weights near zero cannot mislead
 _EMBEDDING_ROOM = 10.0  # an embedding's LoRA has a factor that starts at an RMS of 1
 _SAMPLES, _SAMPLE_ROWS = 8, 8
 

@@ -41,8 +41,7 @@ def deliver(
 ) -> Conversion:
     """Write `plan` as the folder `output`, or, if it is no folder, as files in `output`'s parent."""
     started = time.perf_counter()
-    for subject in as_planned(checkpoint, plan):
-        guard(subject)
+    guard(as_planned(checkpoint, plan))
     digests = side_digests(plan)
     plan = replace(plan, files=[with_record(file, digests) for file in plan.files])
     read_with = READ_BY_LOADERS if "config.json" in digests else ()
@@ -57,8 +56,7 @@ def deliver(
         with destination.staged(size) as staging:
             variants = _variants(plan, _write(checkpoint, plan, staging, options, keep_update))
             # Headers suffice: the executor refuses values that are not finite as it writes them.
-            for subject in as_written(staging, plan):
-                guard(subject)
+            guard(as_written(staging, plan))
             if keep_update:
                 _warn_of_lost_update(plan, variants)
     kept = [variant.update_kept for variant in variants if variant.update_kept is not None]

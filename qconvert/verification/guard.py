@@ -4,7 +4,7 @@ Its tokenizer is left out. That is the input's, and was read when the run was pl
 """
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
@@ -26,10 +26,12 @@ from qconvert.verification.subject import Subject, open_bundle, open_folder, ope
 _INHERITED = ("extra-tensor", "mtp-without-tensors")
 
 
-def guard(subject: Subject) -> None:
-    check_headers(subject)
-    excused = _INHERITED if subject.model else ()
-    refuse_errors(problem for problem in subject.problems if problem.check not in excused)
+def guard(subjects: Iterable[Subject]) -> None:
+    """Their files are closed once this returns, as Windows needs for renaming them."""
+    for subject in subjects:
+        check_headers(subject)
+        excused = _INHERITED if subject.model else ()
+        refuse_errors(problem for problem in subject.problems if problem.check not in excused)
 
 
 def as_planned(checkpoint: Checkpoint, plan: Plan) -> Iterator[Subject]:
