@@ -42,7 +42,7 @@ class Span(NamedTuple):
 
     @property
     def value_bytes(self) -> int:
-        return NUMPY_TYPES[self.dtype].itemsize if self.dtype in NUMPY_TYPES else 1
+        return byte_size(self.dtype, ()) if self.dtype in NUMPY_TYPES else 1
 
     @property
     def row_bytes(self) -> int:

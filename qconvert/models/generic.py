@@ -29,7 +29,7 @@ _INCOMPLETE_BLOCKS = {
     "k_proj o_proj v_proj": "q_proj",
     "o_proj q_proj v_proj": "k_proj",
 }
-_CLASSIFIER = re.compile("score|classif|head")
+_CLASSIFIER = re.compile(r"score|classif|head|final_layer\.")
 _LINEAR = re.compile(r".*(_proj|dense\w*|\.fc\d|\.conv\d|query|key|value|classifier)")
 
 
@@ -43,7 +43,7 @@ def missing_matrices(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) -
             parent, _, child = parent.rpartition(".")
     stacks = _stack_lengths(config, children)
     layers = [f"{stack}.{index}" for stack, length in stacks.items() for index in range(length)]
-    missing = [layer for layer in layers if layer not in children]
+    missing = [layer for layer in layers if layer not in children and layer not in tensors]
     missing += _missing_from_blocks(children)
     missing += _missing_beside_other_layers(config, tensors, children, tuple(f"{stack}." for stack in stacks))
     return list(dict.fromkeys(missing))

@@ -1,5 +1,7 @@
 """Released weights in llama.cpp against transformers, and the figures of docs/families.md (`pytest -s`)."""
 
+import json
+
 import pytest
 import torch
 import transformers
@@ -61,7 +63,7 @@ def test_no_architecture_in_transformers_is_said_to_lack_a_matrix():
             continue
         state = {name: t for name, t in model.state_dict().items() if name not in model.all_tied_weights_keys}
         tensors = {name: views.zeros(t.shape) for name, t in revert_weight_conversion(model, state).items()}
-        config = model.config.to_diff_dict() | {"architectures": [class_name]}
+        config = json.loads(model.config.to_json_string()) | {"architectures": [class_name]}
         found[model_type] = [p.message for p in tensor_problems(config, tensors)[0] if p.check == "missing-tensor"]
     print(f"{len(found)} architectures")
     assert len(found) > 500

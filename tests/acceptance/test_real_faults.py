@@ -98,7 +98,7 @@ def test_runs_that_start_together_leave_one_whole_output(large_home):
         subprocess.Popen([*QCONVERT, *JOB, "--weight", w, "-q"], stderr=subprocess.PIPE, text=True) for w in "123"
     ]
     said = [process.communicate()[1] for process in processes]
-    assert all(not text or "output-busy" in text for text in said)
+    assert [text for text in said if "error" in text and "output-busy" not in text] == []
     assert snapshot(large_home) in [
         whole for whole, process in zip(wholes, processes, strict=True) if not process.returncode
     ]

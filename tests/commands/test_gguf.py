@@ -180,10 +180,10 @@ def test_a_lora_file_fetches_no_base_weights_and_says_what_it_leaves_out(tmp_pat
     assert any("--chat-template-file" in warning for warning in report.warnings)
 
 
-def test_converting_does_not_import_torch(tmp_path):
+def test_converting_imports_nothing_slow(tmp_path):
     script = (
         "import sys, qconvert; qconvert.gguf(sys.argv[1], base=sys.argv[2], output=sys.argv[3], outtype='q4_k_m');"
-        "print(sorted({'torch', 'transformers'} & set(sys.modules)))"
+        "print(sorted({'torch', 'transformers', 'ml_dtypes'} & set(sys.modules)))"
     )
     command = [sys.executable, "-c", script, ADAPTER, BASE, tmp_path / "m.gguf"]
     assert subprocess.run(command, capture_output=True, text=True, check=True).stdout == "[]\n"
