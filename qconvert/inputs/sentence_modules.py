@@ -49,6 +49,7 @@ def module_files(folders: Sequence[Path]) -> dict[str, Path]:
         return files.find_latest(folders, [MODEL_CONFIG, BACKBONE_CONFIG])
     folders = folders[listing[-1] :]
     paths = files.find_latest(folders, module_patterns(folders[0] / MODULES))
+    paths[MODULES] = folders[0] / MODULES  # one in a later folder is a script's
     for module in read_modules(paths[MODULES]):
         for choices in _NEEDED.get(module.name, ()):
             if not any(f"{module.folder}/{name}".lstrip("/") in paths for name in choices):
