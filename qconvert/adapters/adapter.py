@@ -13,6 +13,7 @@ from qconvert.adapters.config_file import ConfigFile
 from qconvert.adapters.edits import Edits
 from qconvert.adapters.lora_config import LoraConfig, read_lora_config
 from qconvert.adapters.trainers import tinker, torchtune, unsloth
+from qconvert.adapters.trainers.files import ADAPTER_WEIGHTS, MLX_WEIGHTS
 from qconvert.adapters.trainers.mlx_lm import MlxConfig
 from qconvert.base import limits
 from qconvert.base.errors import fold_names, refusal
@@ -21,9 +22,6 @@ from qconvert.core.tensor import Tensor
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.folder import read_tensors
 from qconvert.inputs.location import Location
-
-MLX_WEIGHTS = "adapters.safetensors"
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin", MLX_WEIGHTS)  # the first one present is read
 
 _FACTOR = re.compile(r"\.lora_(embedding_)?[ABab](?!(\.[^.]+)?\.bias$)(\.|$)")
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -47,11 +45,11 @@ def is_adapter(folder: Path) -> bool:
     """Also true of weights that have lost their config, which `open_adapter` then explains."""
     if (folder / "adapter_config.json").is_file():
         return True
-    return not (folder / "config.json").exists() and any((folder / name).is_file() for name in WEIGHT_FILES)
+    return not (folder / "config.json").exists() and any((folder / name).is_file() for name in ADAPTER_WEIGHTS)
 
 
 def open_adapter_at(place: Location) -> Adapter:
-    if place.repo and (name := next((name for name in WEIGHT_FILES if name in place.repo.names), None)):
+    if place.repo and (name := next((name for name in ADAPTER_WEIGHTS if name in place.repo.names), None)):
         place.repo.fetch(name)
     return replace(open_adapter(place.folder, place.label), place=place)
 
@@ -74,7 +72,7 @@ def open_adapter(folder: Path, label: str) -> Adapter:
         base = lora_config.base_model_name_or_path
     revision = unsloth.base_revision(ConfigFile(config))
 
-    names = [MLX_WEIGHTS] if from_mlx else WEIGHT_FILES
+    names = [MLX_WEIGHTS] if from_mlx else ADAPTER_WEIGHTS
     path = next((folder / name for name in names if (folder / name).exists()), None)
     if path is None:
         message = f"`{label}` has an `adapter_config.json` but no `{names[0]}`"

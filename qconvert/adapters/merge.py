@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qconvert.adapters import health, structure
+from qconvert.adapters import structure
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.bind import Binder
 from qconvert.adapters.contents import Contents, survey, with_trained_weights
@@ -20,7 +20,6 @@ from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.dora import DoraMerged, DoraUpdate, Term
 from qconvert.core.lowrank import Merged, total
 from qconvert.core.tensor import Tensor
-from qconvert.inputs.tokenizer.reading import trained_tokenizer
 
 
 def merge_adapters(
@@ -70,10 +69,7 @@ def merge_adapters(
     )
     for contents in surveys:
         merged = _with_contents(merged, contents)
-    if rows < embeddings.rows:
-        tokenizer = trained_tokenizer(merged)
-        health.refuse_shard_of_rows(rows, tokenizer.count() or embeddings.rows)
-    return match_tokens_to_rows(merged, adapters, embeddings.rows, rows) if rows else merged
+    return match_tokens_to_rows(merged, adapters, embeddings.rows, rows) if rows or embeddings.rows else merged
 
 
 def _with_contents(merged: Checkpoint, contents: Contents) -> Checkpoint:

@@ -67,7 +67,7 @@ def _among_adapters(adapter: Adapter, earlier: Sequence[tuple[Adapter, float]]) 
         signed = np.sign(likeness.cosine) * weight
         if _is_one_run(adapter.folder, other.folder):
             yield _Repeat(weight, f"{pair} are checkpoints of the same run", hint)
-        elif sketch.is_one_update(adapter, other):
+        elif likeness.is_alike and sketch.is_one_update(adapter, other):
             yield _Repeat(signed, f"{pair} share an update, as when one continues the other's training", hint)
         elif likeness.is_alike:
             yield _Repeat(signed, f"the updates of {pair} are alike", hint, is_certain=False)

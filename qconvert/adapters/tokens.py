@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from qconvert.adapters import health
 from qconvert.adapters.adapter import Adapter
 from qconvert.adapters.embeddings import KEEP_NEW_ROWS
 from qconvert.base.errors import fold_names, refusal
@@ -19,7 +20,10 @@ def match_tokens_to_rows(merged: Checkpoint, adapters: Sequence[Adapter], base_r
     """Refuses new tokens with no rows, and new rows with no tokens. A pad token with no row is left out."""
     trained_rows = [index for adapter in adapters for tokens in adapter.edits.tokens for index in tokens.indices]
     if trained_rows or rows != base_rows:
-        _require_tokens(merged, trained_tokenizer(merged), trained_rows, base_rows, rows)
+        tokenizer = trained_tokenizer(merged)
+        if rows < base_rows:
+            health.refuse_shard_of_rows(rows, tokenizer.count() or base_rows)
+        _require_tokens(merged, tokenizer, trained_rows, base_rows, rows)
     if not (merged.new_tokens or any(any(folder.glob("*token*")) for folder in merged.side_folders[1:])):
         return merged
     beyond = {index for index in choose_tokenizer(merged).added if index >= rows}

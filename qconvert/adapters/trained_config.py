@@ -18,7 +18,7 @@ from qconvert.base.errors import fold_names, refusal
 from qconvert.core.checkpoint import text_config
 from qconvert.formats.json_file import read_json
 from qconvert.inputs.tokenizer.token_ids import token_ids
-from qconvert.models.rope import FULL, KEYS, read_rope, write_rope
+from qconvert.models.rope import FULL, KEYS, as_parameters, read_rope, write_rope
 
 # These say how a model was saved, run or trained, or else the tensors settle them.
 _INCIDENTAL = re.compile(
@@ -87,8 +87,7 @@ def lacking_keys(config: dict[str, Any], trained: dict[str, Any], keys: Sequence
 def _differences(base: Mapping[str, Any], trained: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """The trained values that surely differ. A value that the base does not state may be its default."""
     if _rope_differs(base, trained):
-        rope = read_rope(trained)
-        yield "rope_parameters", rope[FULL] if rope.keys() == {FULL} else rope
+        yield "rope_parameters", as_parameters(read_rope(trained))
     for key, value in trained.items():
         if key in KEYS or _INCIDENTAL.fullmatch(key) or base.get(key) == value:
             continue

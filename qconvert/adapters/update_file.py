@@ -21,7 +21,7 @@ from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import product
 from qconvert.core.plan import DeferredFile, Entry, Outcome, WeightFile
 from qconvert.core.stored import Stored
-from qconvert.core.tensor import Tensor
+from qconvert.core.tensor import Tensor, base_of
 from qconvert.core.views import reshape
 from qconvert.formats.json_file import parse_object
 from qconvert.formats.safetensors import read_header, weight_file
@@ -93,7 +93,7 @@ def recall_update(checkpoint: Checkpoint) -> Checkpoint:
         return checkpoint
     recalled: dict[Tensor, Tensor] = {}
     for tensor in checkpoint.tensors.values():
-        record = records.get(tensor.parts.base if tensor.parts else tensor)
+        record = records.get(base_of(tensor))
         recalled[tensor] = Recalled(tensor, record) if record else tensor
     return replace(checkpoint, tensors={name: recalled[tensor] for name, tensor in checkpoint.tensors.items()})
 

@@ -55,6 +55,10 @@ def refuse_errors(problems: Iterable[Problem]) -> None:
         raise Refusal(*errors)
 
 
+def errors_first(problems: Iterable[Problem]) -> list[Problem]:
+    return sorted(problems, key=lambda problem: problem.severity != "error")
+
+
 def fold_names(names: Iterable[str], limit: int = 4) -> str:
     """Tensor names on one line, with layer numbers folded: `model.layers.{0..27}.mlp.up_proj`."""
     groups: dict[tuple[str, ...], list[list[str]]] = defaultdict(list)

@@ -11,7 +11,7 @@ from qconvert.base.reports import Conversion, PlannedTensor, Progress, Variant
 from qconvert.base.warning import warn
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.plan import Entry, Outcome, Plan
-from qconvert.core.tally import Tally
+from qconvert.core.tally import Tally, furthest_from_whole
 from qconvert.engine.publish import Contents, Destination
 from qconvert.engine.publish.record import side_digests, with_record
 from qconvert.outputs.hf.side_files import TERMS
@@ -73,7 +73,7 @@ def deliver(
         bytes=plan.nbytes,
         seconds=time.perf_counter() - started,
         variants=variants,
-        update_kept=max(kept, key=lambda share: abs(share - 1), default=None),
+        update_kept=furthest_from_whole(kept),
         notes=list(checkpoint.notes),
         replaces=destination.replaces,
     )

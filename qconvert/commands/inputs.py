@@ -1,6 +1,5 @@
 """From MODEL, `--base` and `--adapter` to one checkpoint: found, downloaded and merged."""
 
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -118,4 +117,4 @@ def _is_quantized_release(checkpoint: Checkpoint) -> bool:
     if re.search(r"bnb-[48]bit$", name, re.IGNORECASE):
         return True
     card = checkpoint.folder / "README.md"
-    return os.path.isfile(card) and bool(re.search(r"(?m)^base_model_relation: *quantized", read_start(card)))
+    return bool(re.search(r"(?m)^base_model_relation: *quantized", read_start(card)))

@@ -55,6 +55,10 @@ class InputFile:
             offset += count
             rest = rest[count:]
 
+    def first_bytes(self, count: int) -> bytes:
+        """Fewer, if the file is shorter."""
+        return self.read(0, min(self.size, count))
+
     def read(self, offset: int, size: int) -> bytes:
         out = np.empty(size, np.uint8)
         self.read_into(offset, out)

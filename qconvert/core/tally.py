@@ -1,6 +1,7 @@
 """The measure of how much of an update arrived."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,10 @@ from qconvert.base.dtypes import Floats
 
 # An update of which this much arrives is whole, and rounding is left alone.
 LEAST_WHOLE, MOST_WHOLE = 0.95, 1.05
+
+
+def furthest_from_whole(shares: Iterable[float]) -> float | None:
+    return max(shares, key=lambda share: abs(share - 1), default=None)
 
 
 @dataclass(frozen=True)
@@ -51,7 +56,7 @@ class Tally:
         """1 is whole, 0 is absent, 2 is merged twice. Of two merges, the worse. None if there was no update."""
         sums = (self.arrived, self.energy), (self.earlier_arrived, self.earlier_energy)
         shares = [arrived / energy for arrived, energy in sums if energy]
-        return max(shares, key=lambda share: abs(share - 1), default=None)
+        return furthest_from_whole(shares)
 
     @property
     def kept_of_all(self) -> float | None:

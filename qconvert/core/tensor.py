@@ -104,6 +104,10 @@ class Parts:
     is_exact: bool = True  # False if the sum is only close to the values, as where the base is an estimate
 
 
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor.parts.base if tensor.parts else tensor
+
+
 def show_packings(tensors: Iterable[Tensor]) -> str:
     """Such as `int8 and nf4`. Empty if none is packed."""
     return " and ".join(sorted({tensor.stored_as for tensor in tensors if tensor.packing}))

@@ -82,7 +82,7 @@ def is_gguf(path: Path) -> bool:
 
 
 def _has_magic(file: InputFile) -> bool:
-    return file.read(0, min(file.size, len(MAGIC))) == MAGIC
+    return file.first_bytes(len(MAGIC)) == MAGIC
 
 
 def read_gguf(path: Path) -> Gguf:

@@ -53,7 +53,7 @@ def open_input(path: Path) -> InputFile:
     if os.path.exists(path) and not os.path.isfile(path):  # opening a pipe would wait forever
         raise refusal("read-failed", f"`{path}` is not a regular file", "replace it with the real file")
     file = InputFile(path)
-    if file.read(0, min(file.size, len(_LFS_POINTER))) == _LFS_POINTER:
+    if file.first_bytes(len(_LFS_POINTER)) == _LFS_POINTER:
         message = f"`{path}` is a Git LFS pointer, not the file itself"
         raise refusal("lfs-pointer", message, "run `git lfs pull` in that folder, or give the model's hub id instead")
     return file

@@ -95,7 +95,7 @@ def _is_weight(torch: Any, name: object, tensor: Any) -> bool:
 
 def _plain_records(file: InputFile) -> set[tuple[int, int]]:
     """The offset and size of each storage in the zip archive. Empty, unless all can be read as they lie."""
-    if file.read(0, min(2, file.size)) != b"PK":
+    if file.first_bytes(2) != b"PK":
         return set()
     records = set()
     with zipfile.ZipFile(file.path) as archive:

@@ -68,7 +68,7 @@ class Location:
         if self.repo and not path.exists():
             return self.repo.first_bytes(path, count)
         file = open_input(path)
-        return file.read(0, min(file.size, count))
+        return file.first_bytes(count)
 
     def _entries(self) -> set[str]:
         """A folder's name ends with `/`."""

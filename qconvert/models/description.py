@@ -71,12 +71,9 @@ def tensor_problems(config: Mapping[str, Any], tensors: Mapping[str, Tensor]) ->
     except Refusal:  # beyond our limits, perhaps; transformers may still load it
         return _generic_problems(config, tensors), False
     rest = description.left_over()
-    # Other classes have heads of their own.
-    may_be_extra = rest if anatomy.generates_text(config) else []
-    problems = description.schema.problems(
-        [name for name in may_be_extra if knows_towers or not anatomy.is_in_tower(name)]
-    )
     unknown_towers = {name: tensors[name] for name in rest if not knows_towers and anatomy.is_in_tower(name)}
+    may_be_extra = rest if anatomy.generates_text(config) else []  # other classes have heads of their own
+    problems = description.schema.problems([name for name in may_be_extra if name not in unknown_towers])
     if missing := generic.missing_matrices(config, unknown_towers) + generic.missing_classifier(config, tensors):
         problems.append(lacking(missing))
     return problems, True

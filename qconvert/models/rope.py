@@ -135,9 +135,14 @@ def read_rope(config: Mapping[str, Any]) -> RopeByLayer:
     return rope
 
 
+def as_parameters(rope: RopeByLayer) -> dict[str, Any]:
+    """As transformers 5 spells `rope_parameters`."""
+    return rope[FULL] if rope.keys() == {FULL} else rope
+
+
 def write_rope(config: dict[str, Any], rope: RopeByLayer) -> None:
     """In the spellings that `config` already has."""
-    parameters = rope[FULL] if rope.keys() == {FULL} else rope
+    parameters = as_parameters(rope)
     is_newer = bool(config.get("rope_parameters"))
     if is_newer:
         config["rope_parameters"] = parameters

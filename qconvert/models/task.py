@@ -106,7 +106,7 @@ def _is_named(checkpoint: Checkpoint, pattern: str) -> bool:
     if not (folder / "README.md").is_file():
         return False
     card = open_input(folder / "README.md")
-    text = card.read(0, min(card.size, limits.JSON_BYTES))
+    text = card.first_bytes(limits.JSON_BYTES)
     return re.search(f"# {pattern}".encode(), text, re.IGNORECASE) is not None
 
 

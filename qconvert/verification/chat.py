@@ -16,7 +16,7 @@ from qconvert.inputs.tokenizer.token_ids import token_ids
 from qconvert.models import registry
 from qconvert.models.anatomy import embedding_name
 from qconvert.models.family import Trait
-from qconvert.outputs.gguf.keys import TOKENS
+from qconvert.outputs.gguf.keys import ADD_BOS, ARCHITECTURE, TOKEN_TYPES, TOKENS
 from qconvert.outputs.gguf.tokenizer_keys import ALWAYS_STOP, adds_bos_unasked
 from qconvert.verification.subject import Subject
 
@@ -100,7 +100,7 @@ def _of_gguf(model: Gguf, problems: list[Problem]) -> ChatFormat | None:
     if TOKENS not in metadata or metadata.encoded[TOKENS].type_name != "array of string":
         return None
     tokens: list[str] = metadata[TOKENS]
-    types = metadata.get("tokenizer.ggml.token_type")
+    types = metadata.get(TOKEN_TYPES)
     added = {
         index: AddedToken(text, kind != USER_DEFINED)
         for index, (text, kind) in enumerate(zip(tokens, types if isinstance(types, list) else (), strict=False))
@@ -121,9 +121,9 @@ def _of_gguf(model: Gguf, problems: list[Problem]) -> ChatFormat | None:
             problems += refused.problems
     stops = named("eos_token_id", "eot_token_id", "eom_token_id", "eos_token_ids")
     stops += [token.text for token in added.values() if token.text in ALWAYS_STOP]
-    adds_bos = metadata.get("tokenizer.ggml.add_bos_token", adds_bos_unasked(metadata))
+    adds_bos = metadata.get(ADD_BOS, adds_bos_unasked(metadata))
     return ChatFormat(
-        family=str(metadata.get("general.architecture")),
+        family=str(metadata.get(ARCHITECTURE)),
         template=template if isinstance(template, str) else None,
         variables=variables,
         added=added,

@@ -11,7 +11,9 @@ import numpy as np
 from qconvert.base.errors import Refusal, fold_names
 from qconvert.inputs.tokenizer import read_tokenizer
 from qconvert.models import rope
+from qconvert.models.gguf_map import GgufModel
 from qconvert.outputs.gguf import mapping
+from qconvert.outputs.gguf.keys import ARCHITECTURE
 from qconvert.outputs.gguf.pooled_inputs import input_fields
 from qconvert.outputs.gguf.repairs import repaired
 from qconvert.outputs.gguf.tokenizer_keys import gguf_metadata
@@ -32,7 +34,9 @@ def compare(first: Subject, second: Subject, notes: list[str]) -> list[ConfigDif
     """Beside a GGUF, a folder is read as `gguf` would write it, and only the keys that both have are compared."""
     is_mixed = bool(first.gguf) != bool(second.gguf)
     is_projector = (first.role or second.role) == "projector"
-    configs = [_config(side, is_mixed, is_projector) for side in (first, second)]
+    convert = mapping.projector if is_projector else mapping.language_model
+    sides = [(side, convert(side.model) if side.model and is_mixed else None) for side in (first, second)]
+    configs = [_config(side, converted) for side, converted in sides]
     differences = list(_differences("config", configs[0], configs[1], is_mixed))
     if incidental := [found.key for found in differences if _INCIDENTAL.search(found.key)]:
         keys = dict.fromkeys(re.sub(r"(?<=ion_config)\..*", "", key) for key in incidental)
@@ -41,20 +45,19 @@ def compare(first: Subject, second: Subject, notes: list[str]) -> list[ConfigDif
     if is_projector:
         return differences
     try:
-        tokenizers = [_tokenizer(side, is_mixed) for side in (first, second)]
+        tokenizers = [_tokenizer(side, converted) for side, converted in sides]
     except Refusal as refused:
         notes.append(f"the tokenizers were not compared: {refused.problems[0].message}")
         return differences
     return differences + list(_differences("tokenizer", tokenizers[0], tokenizers[1], is_mixed))
 
 
-def _config(subject: Subject, as_gguf: bool, is_projector: bool) -> dict[str, Any]:
+def _config(subject: Subject, converted: GgufModel | None) -> dict[str, Any]:
     if subject.gguf:
         metadata = subject.gguf.metadata
         return {key: metadata[key] for key in metadata if not key.startswith("tokenizer.")}
-    if subject.model and as_gguf:
-        converted = (mapping.projector if is_projector else mapping.language_model)(subject.model)
-        return {"general.architecture": converted.architecture, **converted.metadata}
+    if converted:
+        return {ARCHITECTURE: converted.architecture, **converted.metadata}
     owner = subject.model or subject.adapter
     flat = dict(_flatten(owner.config if owner else {}))
     config = {key: value for key, value in flat.items() if flat.get(f"text_config.{key}") != value}  # no mere copies
@@ -63,17 +66,16 @@ def _config(subject: Subject, as_gguf: bool, is_projector: bool) -> dict[str, An
     return config | {key: sorted(map(str, config[key])) for key in sets if isinstance(config.get(key), list)}
 
 
-def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
+def _tokenizer(subject: Subject, converted: GgufModel | None) -> dict[str, Any]:
     if subject.gguf:
         return {key: subject.gguf.metadata[key] for key in subject.gguf.metadata if key.startswith("tokenizer.")}
     owner = subject.model or subject.adapter
     assert owner is not None
     tokenizer = read_tokenizer(owner.folder, subject.model.config if subject.model else {})
-    if subject.model and as_gguf:
-        converted = mapping.language_model(subject.model)
+    if subject.model and converted:
         keys = gguf_metadata(tokenizer, converted.tensors["token_embd.weight"].rows)
         keys |= input_fields(subject.model, tokenizer, [])
-        return repaired({"general.architecture": converted.architecture, **keys, **converted.metadata})
+        return repaired({ARCHITECTURE: converted.architecture, **keys, **converted.metadata})
     facts: dict[str, Any] = {**tokenizer.special_tokens, "adds BOS": tokenizer.add_bos, "adds EOS": tokenizer.add_eos}
     facts |= {f"template {name}": text for name, text in tokenizer.chat_templates.items()}
     facts |= {"stop tokens": sorted(chat.of_folder(tokenizer).stops)}
@@ -93,8 +95,7 @@ def _tokenizer(subject: Subject, as_gguf: bool) -> dict[str, Any]:
 def _flatten(config: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     # transformers 5 renamed the RoPE keys, and a config may hold both spellings.
     if "rope_parameters" not in prefix and config.keys() & {"rope_parameters", "rope_theta"}:
-        layers = rope.read_rope(config)
-        parameters = layers[rope.FULL] if layers.keys() == {rope.FULL} else layers
+        parameters = rope.as_parameters(rope.read_rope(config))
         config = {**config, **dict.fromkeys(rope.KEYS), "rope_parameters": parameters}
     for key, value in config.items():
         if isinstance(value, dict):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from qconvert.base.errors import fold_names, show_shape
+from qconvert.base.errors import errors_first, fold_names, show_shape
 from qconvert.core import views
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import Merged
@@ -50,7 +50,7 @@ def prove(subject: Subject, expected: Checkpoint, alone: Sequence[Checkpoint], r
         own = list(judge_each([each for each in measures if each.name in by_lora], adapters, reading))
         if any(problem.severity == "error" for problem in own):  # they explain what the sum shows
             problems = [problem for problem in problems if problem.check == "sibling-base"]
-        problems = sorted(own + problems, key=lambda problem: problem.severity != "error")
+        problems = errors_first(own + problems)
         proof = replace(proof, verdict=problems[0].check if problems else "merged")
     subject.problems += problems
     return proof

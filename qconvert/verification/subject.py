@@ -22,6 +22,7 @@ from qconvert.inputs.folder import CONFIG, has_weights, is_model, read_config, r
 from qconvert.inputs.location import Location, Source, locate
 from qconvert.models import loading
 from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.outputs.gguf.keys import ARCHITECTURE
 from qconvert.outputs.hf.guard import adapter_beside
 from qconvert.outputs.ollama import guard as bundle_guard
 from qconvert.verification.reports import Kind
@@ -95,7 +96,7 @@ class Subject:
     @property
     def family(self) -> str | None:
         if self.gguf:
-            family = self.gguf.metadata.get("general.architecture")
+            family = self.gguf.metadata.get(ARCHITECTURE)
         else:
             family = self.model.config.get("model_type") if self.model else None
         return family if isinstance(family, str) else None

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from qconvert.base.errors import Problem
+from qconvert.base.errors import Problem, errors_first
 from qconvert.verification.subject import Subject
 
 _RANDOM = "transformers only warns that weights were newly initialized, and the model talks nonsense"
@@ -40,5 +40,5 @@ def findings(subject: Subject) -> list[Problem]:
     """Its problems, each once and with its symptom. Errors come first."""
     is_bundled_gguf = subject.bundle and not any(source.is_dir() for source in subject.bundle.sources)
     known = _ANYWHERE | (_IN_GGUFS if subject.kind == "gguf" or is_bundled_gguf else _IN_FOLDERS)
-    problems = sorted(dict.fromkeys(subject.problems), key=lambda problem: problem.severity != "error")
+    problems = errors_first(dict.fromkeys(subject.problems))
     return [replace(problem, symptom=problem.symptom or known.get(problem.check, "")) for problem in problems]

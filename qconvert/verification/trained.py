@@ -16,6 +16,7 @@ from qconvert.inputs.tokenizer import load_tokenizer
 from qconvert.models.task import Kind, read_task
 from qconvert.outputs.gguf import guard as gguf_guard
 from qconvert.outputs.gguf import mapping, pooled_inputs
+from qconvert.outputs.gguf.keys import ARCHITECTURE
 from qconvert.outputs.hf.side_files import without_private_values
 
 _ADD_EOS = "tokenizer.ggml.add_eos_token"
@@ -82,7 +83,7 @@ def _wrong_pooling(output: Gguf, expected: Checkpoint) -> Iterator[Problem]:
     if task is None:
         return
     model = mapping.language_model(expected)
-    if output.metadata.get("general.architecture") != model.architecture:
+    if output.metadata.get(ARCHITECTURE) != model.architecture:
         return  # a projector, or a model that the comparison of weights fails
     pooling, causal = (f"{model.architecture}.{key}" for key in ("pooling_type", "attention.causal"))
     if task.kind is Kind.YES_NO and pooling not in output.metadata:  # as Ollama needs it

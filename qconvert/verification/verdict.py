@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 import numpy as np
 
 from qconvert.base.dtypes import NUMPY_TYPES
-from qconvert.base.errors import Problem, fold_names
+from qconvert.base.errors import Problem, errors_first, fold_names
 from qconvert.core import views
 from qconvert.core.tally import Tally
 from qconvert.inputs.packings.simulated import RoundTrip
@@ -44,7 +44,7 @@ def judge(measures: Sequence[Measure], replaced: Collection[str]) -> tuple[Merge
     update = [] if "wrong-base" in checks else list(_UpdateJudge(adapted, "sibling-base" in checks).findings())
     if any(problem.check == "wiped-by-repacking" for problem in update):
         rest = []  # it is the cause of that too
-    findings = sorted(update + rest, key=lambda problem: problem.severity != "error")
+    findings = errors_first(update + rest)
     worst = sorted(adapted.members, key=lambda member: -abs(member.kept - 1) / (Pool([member]).noise + ABSENT))
     proof = MergeProof(
         verdict=findings[0].check if findings else "merged",

@@ -44,7 +44,8 @@ SCRIPT_OUTPUT = _any_of(
 )
 
 PEFT_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
-ADAPTER_WEIGHTS = (*PEFT_WEIGHTS, "adapters.safetensors")
+MLX_WEIGHTS = "adapters.safetensors"
+ADAPTER_WEIGHTS = (*PEFT_WEIGHTS, MLX_WEIGHTS)  # the first one present is read
 
 # The base or a merge, or the Trainer's copy of the state. TRL's first value heads were saved under these names too.
 STATE_DICT = _any_of(r"(pytorch_)?model(_[0-9]+|_fsdp\w*)?\.(safetensors|bin)")

@@ -224,8 +224,7 @@ def _peft_card(path: Path) -> Loading | None:
 
 def _experts_by_card(folder: Path) -> Experts:
     """The Trainer's model card lists the version of transformers."""
-    card = folder / "README.md"
-    version = _TRANSFORMERS_VERSION.search(read_start(card)) if os.path.isfile(card) else None
+    version = _TRANSFORMERS_VERSION.search(read_start(folder / "README.md"))
     return "linear" if version and version[1] == "4" else "float"
 
 

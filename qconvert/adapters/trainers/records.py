@@ -70,7 +70,7 @@ def read_start(path: Path) -> str:
     if not os.path.isfile(path):
         return ""
     file = open_input(path)
-    data = file.read(0, min(file.size, _TEXT_BYTES))
+    data = file.first_bytes(_TEXT_BYTES)
     encoding = "utf-16" if data.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     return data.decode(encoding, "replace").replace("\r\n", "\n")
 

@@ -80,7 +80,7 @@ class Destination:
         self._earlier = earlier_output(self._folder, self._new)
         foreign = foreign_files(self._folder, self._new, self._earlier)
         self._kept = foreign.intersection(self._new.optional)
-        taken = {name for name in self._new.names if os.path.lexists(self._folder / name)}
+        taken = self._new.taken_in(self._folder)
         outgoing = sorted(taken.union(self._earlier) - self._kept)
         self._refuse_inputs(self._folder / name for name in outgoing)
         refuse_strangers(self._folder, self._shown, self._new, self._earlier, foreign - self._kept)

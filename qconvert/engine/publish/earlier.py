@@ -27,6 +27,9 @@ class Contents:
     def names(self) -> list[str]:
         return [*self.weights, *self.side_files]
 
+    def taken_in(self, folder: Path) -> set[str]:
+        return {name for name in self.names if os.path.lexists(folder / name)}
+
 
 def unsplit_name(name: str) -> str:
     """`model.gguf`, for itself or any of its parts."""
@@ -56,9 +59,8 @@ def earlier_output(folder: Path, new: Contents) -> list[str]:
 
 def foreign_files(folder: Path, new: Contents, earlier: Collection[str]) -> set[str]:
     """The files that have a name which `new` needs, and whose content would be lost."""
-    taken = {name for name in new.names if os.path.lexists(folder / name)}
     same = [name for name, wanted in new.side_files.items() if wanted != ANY_CONTENT and _holds(folder, name, wanted)]
-    return taken.difference(earlier, same)
+    return new.taken_in(folder).difference(earlier, same)
 
 
 def refuse_strangers(folder: Path, shown: Path, new: Contents, earlier: Collection[str], foreign: set[str]) -> None:

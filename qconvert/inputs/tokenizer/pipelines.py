@@ -72,7 +72,7 @@ def _from_tokenizer_json(path: Path) -> Pipeline:
 def _read_head(path: Path) -> dict[str, Any]:
     """All but the vocabulary, which `tokenizers` writes last and which takes 99% of the time to parse."""
     file = open_input(path)
-    start = file.read(0, min(file.size, _HEAD_BYTES))
+    start = file.first_bytes(_HEAD_BYTES)
     model = _MODEL_KEY.search(start)
     is_whole = file.read(max(0, file.size - 16), min(file.size, 16)).rstrip().endswith(b"}")
     if model and is_whole and all(f'"{key}"'.encode() in start[: model.start()] for key in _HEAD_KEYS):

@@ -10,12 +10,11 @@ from qconvert.base.errors import Problem, fold_names, show_shape
 from qconvert.formats.gguf_reader import MAX_TENSORS, Gguf
 from qconvert.inputs.tokenizer.registry import BYTE_LEVEL, MERGED_PIECES
 from qconvert.models.registry import ARCHITECTURES
-from qconvert.outputs.gguf.keys import ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS
+from qconvert.outputs.gguf.keys import ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS, block_of
 from qconvert.outputs.gguf.loader import Dimensions, Shape
 
 _fault = partial(Problem, hint="convert it again from its folder with `qconvert gguf`")
 _NORM = re.compile(r"[._](norm(_\d)?|ln\d?)\.(weight|bias)$")
-_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
 _TEXT = ("string",)
 _TEXTS = ("array of string",)
 _COUNT = ("uint32",)
@@ -159,7 +158,3 @@ def _misshapen(model: Gguf, expected: dict[str, Shape]) -> Iterator[Problem]:
 
 def _fits(found: tuple[int, ...], expected: Shape) -> bool:
     return len(found) == len(expected) and all(want in (None, size) for size, want in zip(found, expected, strict=True))
-
-
-def block_of(name: str) -> int:
-    return int(match[1]) if (match := _BLOCK.match(name)) else -1

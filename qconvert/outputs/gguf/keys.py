@@ -1,5 +1,6 @@
-"""Reading a GGUF's metadata. The keys of a model's own sizes and options begin with its architecture's name."""
+"""Reading a GGUF's keys and names. The keys of a model's own sizes and options begin with its architecture's name."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,12 @@ TOKENS = "tokenizer.ggml.tokens"
 TOKEN_TYPES = "tokenizer.ggml.token_type"
 SCORES = "tokenizer.ggml.scores"
 ADD_BOS = "tokenizer.ggml.add_bos_token"
+
+_BLOCK = re.compile(r"blk\.([0-9]{1,9})\.")
+
+
+def block_of(name: str) -> int:
+    return int(match[1]) if (match := _BLOCK.match(name)) else -1
 
 
 def own_key(metadata: Mapping[str, Any], key: str) -> str:

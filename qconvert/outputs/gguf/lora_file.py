@@ -15,7 +15,7 @@ from qconvert.base.dtypes import Floats
 from qconvert.base.errors import Refusal, fold_names, refusal
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import LowRank, Merged
-from qconvert.core.tensor import Tensor, same_end
+from qconvert.core.tensor import Tensor, base_of, same_end
 from qconvert.core.views import Computed, transpose
 
 Convert: TypeAlias = Callable[[Checkpoint], Mapping[str, Tensor]]
@@ -63,11 +63,7 @@ def lora_tensors(checkpoint: Checkpoint, convert: Convert, dropped: Collection[s
 def _updates_tied_pair(converted: Mapping[str, Tensor]) -> bool:
     """The GGUF of a tied base has one tensor for the embedding and the head, so a LoRA can reach neither alone."""
     pair = [converted[name] for name in ("token_embd.weight", "output.weight") if name in converted]
-    return any(tensor.parts for tensor in pair) and same_end(_base_of(pair[0]), _base_of(pair[-1]))
-
-
-def _base_of(tensor: Tensor) -> Tensor:
-    return tensor.parts.base if tensor.parts else tensor
+    return any(tensor.parts for tensor in pair) and same_end(base_of(pair[0]), base_of(pair[-1]))
 
 
 def _low_rank_updates(checkpoint: Checkpoint, dropped: set[str]) -> dict[str, LowRank]:
@@ -78,7 +74,7 @@ def _low_rank_updates(checkpoint: Checkpoint, dropped: set[str]) -> dict[str, Lo
         if name in dropped:
             continue
         tensor = checkpoint.tensors.get(name)
-        if not tensor or name not in before or not _is_copy(_base_of(tensor), before[name]):
+        if not tensor or name not in before or not _is_copy(base_of(tensor), before[name]):
             others.append(name)
         elif tensor.parts and isinstance(tensor.parts.update, LowRank):
             sources[name] = tensor.parts.update

@@ -6,7 +6,7 @@ from typing import Any
 from qconvert.base.errors import fold_names, refusal, refuse_errors
 from qconvert.core.checkpoint import Checkpoint
 from qconvert.core.lowrank import LowRank
-from qconvert.core.tensor import Tensor, same_values
+from qconvert.core.tensor import Tensor, base_of, same_values
 from qconvert.formats.json_file import read_json
 from qconvert.models import anatomy, gguf_map, registry, text_only
 from qconvert.models.description import Description, describe, has_own_code
@@ -184,7 +184,7 @@ def _is_changed(checkpoint: Checkpoint, name: str) -> bool:
     if checkpoint.unmerged is None:
         return False
     before = checkpoint.unmerged.get(name)
-    return before is None or not same_values(tensor.parts.base if tensor.parts else tensor, before)
+    return before is None or not same_values(base_of(tensor), before)
 
 
 def _is_zero(update: Tensor) -> bool:

@@ -15,6 +15,7 @@ from qconvert.base.storage_types import BLOCK_TYPES, OUTTYPES
 from qconvert.core.tensor import Tensor
 from qconvert.models import registry
 from qconvert.models.gguf_map import GgufModel
+from qconvert.outputs.gguf.keys import ARCHITECTURE, block_of
 
 TENSOR_TYPES = (*TORCH_NAMES, *BLOCK_TYPES)
 # These are plainly rounded, so an imatrix changes nothing.
@@ -24,7 +25,6 @@ UNSEARCHED = (*TORCH_NAMES, *(name for name, record in BLOCK_TYPES.items() if no
 _ALWAYS_F32 = re.compile(r"(_norm|ffn_gate_inp|ffn_gate_inp_shexp|position_embd|ssm_conv1d|cls\.output)\.weight$")
 _EMBEDDINGS = ("token_embd.weight", "per_layer_token_embd.weight")
 _VALUES = ("attn_v.weight", "attn_qkv.weight")
-_LAYER = re.compile(r"blk\.(\d+)\.")
 
 
 def parse_outtype(name: str) -> str:
@@ -93,7 +93,7 @@ def choose_types(
     is_tied = "output.weight" not in tensors
     unused = {pattern for pattern, _ in overrides.patterns}
     mix = Mix()
-    for name in sorted(tensors, key=lambda name: (_layer(name), name)):
+    for name in sorted(tensors, key=lambda name: (block_of(name), name)):
         tensor = tensors[name]
         if _stays_f32(name, tensor):
             mix.types[name] = "F32"
@@ -151,7 +151,7 @@ class _Rules:
     """The tensors that get more bits than the rest. Ask in llama.cpp's order: the rules count as they go."""
 
     def __init__(self, outtype: str, names: list[str], metadata: Mapping[str, Any], has_imatrix: bool) -> None:
-        architecture = metadata["general.architecture"]
+        architecture = metadata[ARCHITECTURE]
 
         def number(key: str, absent: int = 0) -> int:  # of the first layer, if there is one for each
             return int(np.ravel(metadata.get(f"{architecture}.{key}", absent))[0])
@@ -175,7 +175,7 @@ class _Rules:
             dtype = self._value_type(next(self._value_numbers)) or OUTTYPES[self._outtype][0]
             return "Q5_K" if self._is_70b and dtype in ("Q3_K", "Q4_K") else dtype
         if "ffn_down" in name:
-            return self._down_type(_layer(name) if self._experts > 1 else next(self._down_numbers))
+            return self._down_type(block_of(name) if self._experts > 1 else next(self._down_numbers))
         if name.endswith("attn_output.weight"):
             if self._experts != 8:
                 return {"q2_k": "Q3_K", "q3_k_m": "Q4_K", "q3_k_l": "Q5_K"}.get(self._outtype)
@@ -226,10 +226,6 @@ def _stays_f32(name: str, tensor: Tensor) -> bool:
 def _is_favoured(index: int, count: int) -> bool:
     """The first and last eighth, and every third in between."""
     return index < count // 8 or index >= 7 * count // 8 or (index - count // 8) % 3 == 2
-
-
-def _layer(name: str) -> int:
-    return int(match[1]) if (match := _LAYER.match(name)) else -1
 
 
 def _parse_pattern(text: str) -> tuple[re.Pattern[str], str]:

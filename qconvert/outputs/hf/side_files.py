@@ -92,7 +92,7 @@ def _as_loaders_read_it(path: Path) -> bytes | Path:
     if path.suffix == ".jinja" or path.name in ("merges.txt", "vocab.txt", MODULES):
         return files.read_text(path).encode()
     file = open_input(path)
-    start = file.read(0, min(file.size, 2))
+    start = file.first_bytes(2)
     if path.suffix == ".json" and (not start.isascii() or b"\0" in start):
         return json_bytes(read_json(path))
     return path

@@ -8,6 +8,7 @@ from qconvert.formats.gguf_reader import is_gguf, read_gguf
 from qconvert.models import registry
 from qconvert.models.family import Quirk
 from qconvert.outputs.gguf import guard as gguf_guard
+from qconvert.outputs.gguf.keys import ARCHITECTURE
 
 _CHECK = "modelfile-adapter"
 _MERGE = "merge it instead: `qconvert ollama ADAPTER` writes a bundle that needs no such line"
@@ -54,7 +55,7 @@ def _loaded(line: str, path: Path, architecture: object, has_projector: bool) ->
     except Refusal as refused:
         yield _fault(f"{line} cannot be read: {refused.problems[0].message}", "the model does not load")
         return
-    own = adapter.metadata.get("general.architecture")
+    own = adapter.metadata.get(ARCHITECTURE)
     if gguf_guard.role(adapter) != "adapter":
         yield _fault(f"{line} is a GGUF, but not a LoRA adapter", "it is not applied as one")
     elif architecture not in (None, own):

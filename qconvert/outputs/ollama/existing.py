@@ -10,8 +10,7 @@ from qconvert.base.storage_types import OUTTYPES
 from qconvert.core.tensor import Tensor
 from qconvert.formats.gguf_reader import Gguf, Metadata
 from qconvert.models.family import Quirk
-from qconvert.outputs.gguf.guard import block_of
-from qconvert.outputs.gguf.keys import ADD_BOS, ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS, has_quirk, own_key
+from qconvert.outputs.gguf.keys import ADD_BOS, ARCHITECTURE, SCORES, TOKEN_TYPES, TOKENS, block_of, has_quirk, own_key
 from qconvert.outputs.gguf.planner import SAMPLING_KEYS
 from qconvert.outputs.gguf.repairs import ids_of_type, whole_markers
 from qconvert.outputs.gguf.tokenizer_keys import adds_bos_unasked
