@@ -6,7 +6,6 @@ import re
 import shlex
 import subprocess
 import sys
-import typing
 from pathlib import Path
 
 import pytest
@@ -20,18 +19,10 @@ from tests.support.trees import snapshot
 COMMANDS = ["merge", "dequantize", "gguf", "ollama", "verify", "inspect", "diff"]
 
 
-def keywords(function):
-    names = set()
-    for parameter in inspect.signature(function).parameters.values():
-        is_unpacked = parameter.kind == parameter.VAR_KEYWORD
-        names |= set(typing.get_args(parameter.annotation)[0].__annotations__) if is_unpacked else {parameter.name}
-    return names
-
-
 @pytest.mark.parametrize("name", COMMANDS)
 def test_every_keyword_has_a_flag_and_every_flag_a_keyword(name):
     flags = {parameter.name for parameter in commands.qconvert.commands[name].params} - {"as_json", "quiet"}
-    function = keywords(getattr(qconvert, name))
+    function = set(inspect.signature(getattr(qconvert, name)).parameters)
     assert flags == function - {"progress"}
     assert ("progress" in function) == ("threads" in flags)
 

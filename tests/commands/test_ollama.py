@@ -27,6 +27,7 @@ from tests.outputs.ollama import templates
 from tests.support import converter, ollama, tiny
 from tests.support.ggufs import write_floats
 from tests.support.references import GOLDEN, run_llama
+from tests.support.spoil import edit_gguf
 from tests.support.tiny_tokenizers import CHATML_CHAT
 
 BASE, ADAPTER = GOLDEN / "tiny" / "base", GOLDEN / "tiny" / "adapter"
@@ -369,17 +370,11 @@ def test_ollama_imports_a_merged_folder_by_itself(kind, server, tmp_path):
     assert merged < min(0.1, unmerged / 3)
 
 
-def with_metadata(folder, source, changes):
-    """A copy of a GGUF of floats. A key that maps to None is left out."""
-    model = read_gguf(Path(source))
-    metadata = {key: value for key, value in {**model.metadata.encoded, **changes}.items() if value is not None}
-    entries = [Entry(name, tensor, "F32") for name, tensor in model.tensors.items()]
-    return write_floats(folder, [weight_file("changed.gguf", entries, metadata)])
-
-
 def test_a_gguf_with_pooling_is_bundled_for_embedding_and_keeps_its_end_token(server, tmp_path):
     plain = qconvert.gguf(BASE, output=tmp_path / "model.gguf", outtype="f32").output
-    pooled = with_metadata(tmp_path, plain, {"llama.pooling_type": 3, "tokenizer.ggml.add_eos_token": True})
+    pooled = edit_gguf(
+        Path(plain), tmp_path / "changed.gguf", {"llama.pooling_type": 3, "tokenizer.ggml.add_eos_token": True}
+    )
     report, commands = bundle(tmp_path, pooled)
     assert [command.keyword for command in commands] == ["FROM"] and says(report, "/api/embed")
     answer = server.request("embed", model=server.create("pooled", report.output), input="ferry")
@@ -390,13 +385,13 @@ def test_a_gguf_with_pooling_is_bundled_for_embedding_and_keeps_its_end_token(se
 
 def test_create_refuses_an_embedding_gguf_only_where_that_release_would_pool_it_wrongly(mock, tmp_path):
     plain = qconvert.gguf(BASE, output=tmp_path / "model.gguf", outtype="f32").output
-    by_mean = with_metadata(tmp_path, plain, {"llama.pooling_type": 1})
+    by_mean = edit_gguf(Path(plain), tmp_path / "changed.gguf", {"llama.pooling_type": 1})
     assert qconvert.ollama(by_mean, create="vectors", dry_run=True).warnings == []
     mock.answers["version"] = (200, '{"version": "0.24.0"}')
     with pytest.raises(Refusal, match="pools every `llama` model by its last token"):
         qconvert.ollama(by_mean, create="vectors", dry_run=True)
     keys = {f"bert.{key}": 1 for key in ("pooling_type", "block_count", "context_length", "embedding_length")}
-    bert = with_metadata(tmp_path, plain, {"general.architecture": "bert", **keys})
+    bert = edit_gguf(Path(plain), tmp_path / "changed.gguf", {"general.architecture": "bert", **keys})
     assert qconvert.ollama(bert, create="vectors", dry_run=True).warnings == []
 
 

@@ -20,6 +20,7 @@ from tests.support import ollama, tiny
 from tests.support.folders import write_json
 from tests.support.references import relative_error
 from tests.support.retrieval import llama_scores, llama_vectors, ollama_vectors, unit
+from tests.support.spoil import edit_json, found
 
 pytestmark = pytest.mark.filterwarnings("error::qconvert.ConversionWarning")
 
@@ -51,10 +52,6 @@ def base(tmp_path):
 
 def copied(kind, folder):
     return shutil.copytree(tiny.model(kind).float, folder)
-
-
-def edit_json(path, **changes):
-    write_json(path, json.loads(path.read_text()) | changes)
 
 
 def set_frame(folder, single, pair=None):
@@ -118,10 +115,6 @@ def refused(command, folder):
     return caught.value.problems[0]
 
 
-def faults(path, **options):
-    return [found.check for found in qconvert.verify(path, **options).findings]
-
-
 def test_a_lora_on_an_embedding_model_gives_pefts_vectors_by_every_route(base, tmp_path, server):
     set_frame(base, f"$A {END}")  # which is not its `eos_token`, as in Qwen3-Embedding
     write_modules(base, {"Pooling": {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}})
@@ -134,7 +127,7 @@ def test_a_lora_on_an_embedding_model_gives_pefts_vectors_by_every_route(base, t
     assert relative_error(llama_vectors(convert(merged, "second.gguf"), TEXTS), want) < EXACT
     assert relative_error(ollama_vectors(server, bundled(server, adapter), TEXTS), want) < HALF_CACHE
     for path in (merged, "out.gguf", "bundle"):
-        assert faults(path, adapters=[adapter]) == []
+        assert found(path, adapters=[adapter]) == []
     assert qconvert.diff(merged, "second.gguf").settings == []
 
 
@@ -181,12 +174,12 @@ def test_an_embedding_model_needs_no_language_head_and_no_stop_token(tmp_path):
     bare = {name.removeprefix("model."): weight for name, weight in weights.items()}
     save_file(bare, folder / "model.safetensors", {"format": "pt"})
     write_json(folder / "generation_config.json", {"eos_token_id": ids(folder, END).item()})
-    assert {"turn-end-not-stop", "missing-tensor"} <= set(faults(folder))
+    assert {"turn-end-not-stop", "missing-tensor"} <= set(found(folder))
 
     write_modules(folder, pools("lasttoken"))
-    assert faults(folder) == []
-    assert faults(qconvert.dequantize(folder, output="copy").output) == []
-    assert faults(convert("copy")) == []
+    assert found(folder) == []
+    assert found(qconvert.dequantize(folder, output="copy").output) == []
+    assert found(convert("copy")) == []
 
 
 def test_truncated_vectors_keep_their_similarities(base):
@@ -236,7 +229,7 @@ def test_verify_fails_an_embedding_model_that_was_written_for_chat(base, tmp_pat
     with pytest.warns(ConversionWarning, match="no `modules.json` says how it pools"):
         path = convert(adapter)
     write_modules(adapter, pools("mean"))
-    assert faults(path, adapters=[adapter]) == ["wrong-pooling"]
+    assert found(path, adapters=[adapter]) == ["wrong-pooling"]
 
 
 def test_ms_swifts_embedding_run_is_not_silently_a_chat_model(base, tmp_path):
@@ -262,7 +255,7 @@ def test_verify_fails_an_embedding_model_without_its_end_token(base):
     write_modules(base, pools("lasttoken"))
     path = convert(base)
     set_frame(base, f"$A {END}")
-    messages = [found.message for found in qconvert.verify(path, base=base).findings]
+    messages = [finding.message for finding in qconvert.verify(path, base=base).findings]
     assert [message.split("`")[1] for message in messages] == [
         "tokenizer.ggml.add_eos_token",
         "tokenizer.ggml.eos_token_id",
@@ -303,7 +296,7 @@ def test_a_reranker_known_by_its_card_scores_with_the_merged_head(base, tmp_path
     prompts = [template.format(query=QUERY, document=text) for text in TEXTS]
     want = [model(input_ids=ids(base, prompt)).logits[0, -1, [yes, no]].softmax(0)[0] for prompt in prompts]
     assert relative_error(llama_scores(path, QUERY, TEXTS), want) < EXACT
-    assert faults(path, adapters=[adapter]) == []
+    assert found(path, adapters=[adapter]) == []
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "qwen2"])
@@ -314,7 +307,7 @@ def test_ollama_runs_a_reranker_as_a_language_model(kind, tmp_path, server):
         name = bundled(server, folder)
     model = tiny.model(kind)
     assert server.distances(name, tiny.PROMPT, len(model.ids), model.float_logits)[0] < 0.01
-    assert faults("bundle") == []
+    assert found("bundle") == []
     if kind == "qwen2":
         assert "no rank head" in refused(qconvert.gguf, folder).message
 
@@ -331,7 +324,7 @@ def test_a_classifier_scores_the_pair_as_its_tokenizer_joins_it(labels, pair, ba
         path = convert(adapter)
     assert relative_error(llama_scores(path, QUERY, TEXTS), want) < EXACT
     for output in (path, qconvert.merge(adapter, dtype="f32", output="merged").output):
-        assert faults(output, adapters=[adapter]) == []
+        assert found(output, adapters=[adapter]) == []
     assert refused(qconvert.ollama, adapter).check == "ollama-pooling"
 
 

@@ -17,9 +17,8 @@ from qconvert.engine.executor import run
 from qconvert.engine.sink import Sink
 from qconvert.kernels import encode, floats, product
 from qconvert.kernels.operand import BF16, F16
-from tests.support.references import GOLDEN
+from tests.support.spoil import INPUTS
 
-TINY = {"base": GOLDEN / "tiny" / "base", "adapters": [GOLDEN / "tiny" / "adapter"]}
 TYPES = [*BLOCK_TYPES, "BF16", "F16", "F32"]
 SHAPE = (64, 512)
 
@@ -44,7 +43,7 @@ def test_another_types_encoder_publishes_nothing(tmp_path, monkeypatch, outtype,
     codec = encode.codec
     monkeypatch.setattr(encode, "codec", lambda name: codec(other if name == outtype.upper() else name))
     with pytest.raises(Refusal, match=r"\[read-back\].*attn_q"):
-        qconvert.gguf(**TINY, outtype=outtype, output=tmp_path / "m.gguf")
+        qconvert.gguf(**INPUTS, outtype=outtype, output=tmp_path / "m.gguf")
     assert os.listdir(tmp_path) == []
 
 
@@ -59,7 +58,7 @@ def test_a_wrong_product_is_refused_though_reading_the_tensor_would_give_it_too(
     multiply = product.multiply
     monkeypatch.setattr(product, "multiply", lambda left, *others: multiply(-left, *others))
     with pytest.raises(Refusal, match="read-back"):
-        qconvert.merge(**TINY, dtype="f32", output=tmp_path / "out")
+        qconvert.merge(**INPUTS, dtype="f32", output=tmp_path / "out")
 
 
 @pytest.mark.parametrize("dtype", TYPES)

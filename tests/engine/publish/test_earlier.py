@@ -17,9 +17,8 @@ from qconvert.engine.publish.record import read_record
 from tests.support import tiny
 from tests.support.ggufs import write_with_package
 from tests.support.references import GOLDEN, run_llama
+from tests.support.spoil import INPUTS
 from tests.support.trees import snapshot
-
-TINY = {"base": GOLDEN / "tiny" / "base", "adapters": [GOLDEN / "tiny" / "adapter"]}
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +35,7 @@ def refused(command, output, name):
     before = snapshot(Path())
     for options in ({}, {"force": True}, {"force": True, "dry_run": True}):
         with pytest.raises(Refusal, match="output-not-replaceable") as caught:
-            command(**TINY, output=output, **options)
+            command(**INPUTS, output=output, **options)
         assert f"{name}`" in str(caught.value) and "--force" not in str(caught.value)
     assert snapshot(Path()) == before
 
@@ -48,7 +47,7 @@ def unrecorded(monkeypatch):
     def run(command, **options):
         with monkeypatch.context() as patch:
             patch.setattr("qconvert.commands.deliver.with_record", lambda file, digests: file)
-            command(**TINY, **options)
+            command(**INPUTS, **options)
 
     return run
 
@@ -56,11 +55,11 @@ def unrecorded(monkeypatch):
 @pytest.mark.parametrize("command", [qconvert.merge, qconvert.ollama])
 def test_other_ggufs_stay_whoever_wrote_them(command):
     strangers_gguf("models/downloaded.gguf")
-    qconvert.gguf(**TINY, output="models/mmproj.gguf")
+    qconvert.gguf(**INPUTS, output="models/mmproj.gguf")
     others = snapshot(Path("models"))
-    assert command(**TINY, output="models").replaces == []
+    assert command(**INPUTS, output="models").replaces == []
     whole = snapshot(Path("models"))
-    report = command(**TINY, output="models", force=True)
+    report = command(**INPUTS, output="models", force=True)
     assert snapshot(Path("models")) == whole and others.items() < whole.items()
     assert {Path(path).name for path in report.replaces} == whole.keys() - others.keys()
 
@@ -71,7 +70,7 @@ def test_exporting_again_into_a_clone_with_windows_line_ends():
 
     git("init", "-q", "repo")
     Path("repo/README.md").write_text("a model card")
-    qconvert.merge(**TINY, output="repo", max_shard_size="1MB")
+    qconvert.merge(**INPUTS, output="repo", max_shard_size="1MB")
     git("-C", "repo", "add", ".")
     git("-C", "repo", "commit", "-qm", "export")
     git("clone", "-q", "-c", "core.autocrlf=true", "repo", "clone")
@@ -79,18 +78,18 @@ def test_exporting_again_into_a_clone_with_windows_line_ends():
     before, options = snapshot(Path("clone")), {"dtype": "f16", "keep_update": False, "force": True}
     theirs = {name: state for name, state in before.items() if name.startswith((".git", "README"))}
 
-    planned = qconvert.merge(**TINY, output="clone", dry_run=True, **options)
+    planned = qconvert.merge(**INPUTS, output="clone", dry_run=True, **options)
     assert {Path(path).name for path in planned.replaces} == before.keys() - theirs.keys()
     assert {"qconvert.update", "model.safetensors.index.json"} < before.keys()
     assert snapshot(Path("clone")) == before
-    qconvert.merge(**TINY, output="clone", **options)
-    qconvert.merge(**TINY, output="fresh", **options)
+    qconvert.merge(**INPUTS, output="clone", **options)
+    qconvert.merge(**INPUTS, output="fresh", **options)
     assert snapshot(Path("clone")) == snapshot(Path("fresh")) | theirs
 
 
 @pytest.mark.parametrize(("command", "name"), [(qconvert.merge, "config.json"), (qconvert.ollama, "Modelfile")])
 def test_an_edited_file_stays(command, name):
-    command(**TINY, output="out")
+    command(**INPUTS, output="out")
     with open(f"out/{name}", "a") as file:
         file.write("\n")
     refused(command, "out", name)
@@ -99,26 +98,26 @@ def test_an_edited_file_stays(command, name):
 def test_a_dry_run_tells_of_a_full_drive(monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(total=1000, free=99))
     with pytest.warns(ConversionWarning, match="not enough space.*99 B"):
-        qconvert.gguf(**TINY, output="m.gguf", dry_run=True)
+        qconvert.gguf(**INPUTS, output="m.gguf", dry_run=True)
 
 
 def test_a_gguf_from_another_run_is_no_earlier_bundle():
-    qconvert.gguf(**TINY, output="out/model.gguf")
+    qconvert.gguf(**INPUTS, output="out/model.gguf")
     refused(qconvert.ollama, "out", "model.gguf")
 
 
 def test_a_copy_that_was_put_aside_stays():
-    qconvert.ollama(**TINY, output="out")
+    qconvert.ollama(**INPUTS, output="out")
     kept = Path(shutil.copy("out/model.gguf", "out/model-v1.gguf"))
     before = kept.read_bytes()
-    qconvert.ollama(**TINY, output="out", outtype="f16", force=True)
+    qconvert.ollama(**INPUTS, output="out", outtype="f16", force=True)
     assert kept.read_bytes() == before != Path("out/model.gguf").read_bytes()
 
 
 @pytest.mark.parametrize("is_recorded", [True, False])
 def test_what_llama_quantize_made_of_our_gguf_stays(unrecorded, is_recorded):
     options = {"output": "f16.gguf", "outtype": "f16"}
-    qconvert.gguf(**TINY, **options) if is_recorded else unrecorded(qconvert.gguf, **options)
+    qconvert.gguf(**INPUTS, **options) if is_recorded else unrecorded(qconvert.gguf, **options)
     run_llama("llama-quantize", "f16.gguf", "m.gguf", "Q8_0", "1")
     assert b"qconvert.merged" in Path("m.gguf").read_bytes()
     refused(qconvert.gguf, "m.gguf", "m.gguf")
@@ -128,7 +127,7 @@ def test_a_strangers_gguf_stays_and_an_empty_file_goes():
     strangers_gguf("m.gguf")
     refused(qconvert.gguf, "m.gguf", "m.gguf")
     Path("m.gguf").write_bytes(b"")
-    qconvert.gguf(**TINY, output="m.gguf", force=True)
+    qconvert.gguf(**INPUTS, output="m.gguf", force=True)
     assert read_record(Path("m.gguf")) == {}
 
 
@@ -139,8 +138,8 @@ def test_a_folder_from_the_first_release_is_replaced_unless_it_was_edited():
     refused(qconvert.merge, "out", "config.json")
     Path("out/config.json").write_text(config)
     options = {"dtype": "f32", "max_shard_size": "2MB", "keep_update": False}
-    qconvert.merge(**TINY, output="out", force=True, **options)
-    qconvert.merge(**TINY, output="fresh", **options)
+    qconvert.merge(**INPUTS, output="out", force=True, **options)
+    qconvert.merge(**INPUTS, output="fresh", **options)
     assert sorted(os.listdir("out")) == sorted(["README.md", *os.listdir("fresh")])
 
 
@@ -154,8 +153,8 @@ def test_a_folder_from_the_first_release_is_replaced_unless_it_was_edited():
 )
 def test_other_outputs_without_a_record_are_replaced(unrecorded, command, output, options):
     unrecorded(command, output=output, **options)
-    command(**TINY, output=output, force=True)
-    command(**TINY, output=output.replace("out", "fresh"))
+    command(**INPUTS, output=output, force=True)
+    command(**INPUTS, output=output.replace("out", "fresh"))
     assert snapshot(Path("out")) == snapshot(Path("fresh"))
 
 
@@ -163,7 +162,7 @@ def test_the_parts_that_llama_gguf_split_made_of_an_unrecorded_gguf_stay(unrecor
     unrecorded(qconvert.gguf, output="m.gguf")
     run_llama("llama-gguf-split", "--split-max-tensors", "12", "m.gguf", "m")
     parts = {path: path.read_bytes() for path in Path().glob("m-0*")}
-    assert qconvert.gguf(**TINY, output="m.gguf", force=True).replaces == ["m.gguf"]
+    assert qconvert.gguf(**INPUTS, output="m.gguf", force=True).replaces == ["m.gguf"]
     assert len(parts) == 2 and {path: path.read_bytes() for path in Path().glob("m-0*")} == parts
 
 
@@ -184,10 +183,10 @@ def test_unrecorded_weights_with_other_values_under_the_same_header_stay():
 
 
 def test_a_folder_whose_weights_were_deleted_is_exported_into_again():
-    qconvert.merge(**TINY, output="out")
+    qconvert.merge(**INPUTS, output="out")
     whole = snapshot(Path("out"))
     os.remove("out/model.safetensors")
-    assert qconvert.merge(**TINY, output="out", force=True).replaces == [str(Path("out/qconvert.update"))]
+    assert qconvert.merge(**INPUTS, output="out", force=True).replaces == [str(Path("out/qconvert.update"))]
     assert snapshot(Path("out")) == whole
 
     os.remove("out/model.safetensors")
@@ -196,14 +195,14 @@ def test_a_folder_whose_weights_were_deleted_is_exported_into_again():
 
 
 def test_the_users_own_licence_stays_and_the_bases_earlier_one_is_replaced():
-    base = Path(shutil.copytree(TINY["base"], "base"))
+    base = Path(shutil.copytree(INPUTS["base"], "base"))
     Path("out").mkdir()
     Path("out/LICENSE").write_text("mine")
     for terms in ("first terms", "second terms"):
         (base / "LICENSE").write_text(terms)
         (base / "NOTICE").write_text(terms)
         with pytest.warns(ConversionWarning, match="LICENSE` is kept"):
-            qconvert.merge(**TINY | {"base": base}, output="out", force=True)
+            qconvert.merge(**INPUTS | {"base": base}, output="out", force=True)
         assert (Path("out/LICENSE").read_text(), Path("out/NOTICE").read_text()) == ("mine", terms)
 
 
@@ -219,4 +218,4 @@ def test_a_projector_that_outlives_its_model_is_a_warning():
 def test_a_dry_run_refuses_a_path_through_a_file():
     Path("file").touch()
     with pytest.raises(Refusal, match=r"write-failed.*`[^`]*file` is not a folder"):
-        qconvert.merge(**TINY, output="file/deeper/out", dry_run=True)
+        qconvert.merge(**INPUTS, output="file/deeper/out", dry_run=True)
